@@ -1,0 +1,34 @@
+"""Build lap_nb from the metadata in settings.ini."""
+
+from configparser import ConfigParser
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+parser = ConfigParser(interpolation=None)
+parser.read("settings.ini", encoding="utf-8")
+settings = parser["DEFAULT"]
+notebook_packages = ["lap_nb.notebooks"]
+
+setup(
+    name=settings["lib_name"],
+    version=settings["version"],
+    description=settings["description"],
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    keywords=settings["keywords"],
+    author=settings["author"],
+    license=settings["license"],
+    python_requires=f">={settings['min_python']}",
+    packages=find_packages(include=["lap_nb", "lap_nb.*"]) + notebook_packages,
+    # Sweeps and figures execute notebooks, so an installed copy carries them.
+    package_dir={"lap_nb.notebooks": "nbs"},
+    package_data={
+        "lap_nb": ["py.typed", "assets/*.json", "assets/*/*.json"],
+        "lap_nb.notebooks": ["*.ipynb", "*/*.ipynb"],
+    },
+    include_package_data=False,
+    install_requires=settings["requirements"].split(),
+    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("vlm", "dev")},
+    entry_points={"console_scripts": settings["console_scripts"].split()},
+)
