@@ -12,11 +12,23 @@ import numpy as np
 import torch
 
 from lap_nb.core.device import seeded
+from lap_nb.data.clips import Clips, FrameReader
 
 GPT2_VOCABULARY = 50257
 _WORDS = """add pour cut stir open close put take move turn the a of into from with and to up down left right
 red green blue yellow white black orange purple circle square triangle ball box cup milk coffee water"""
 MILNCE_WORDS = _WORDS.split()
+
+
+def plain_clips() -> Clips:
+    """Three clips with frames and no features: plain red, green and blue, each of its own size."""
+
+    def reader(channel):
+        frame = np.zeros((24 + 8 * channel, 36, 3), np.uint8)
+        frame[..., channel] = 255
+        return FrameReader(str(channel), lambda count: np.stack([frame] * count))
+
+    return Clips(torch.zeros(3, 1, 0), torch.zeros(3, dtype=torch.bool), tuple(map(reader, range(3))))
 
 
 def _layer(name, *shape, bias=None):
