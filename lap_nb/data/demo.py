@@ -20,7 +20,7 @@ _TASKS = {
     "make tea": {
         "add tea bag": (Scene("mug", "tea bag"), "Lower a paper tea bag into the mug by its string."),
         "pour water": (
-            Scene("mug", "kettle", 40, "#b5e0f7", "jug"),
+            Scene("mug", "kettle", 40, "#e4f3fb", "jug"),
             "Pour in freshly boiled water to fill it.",
         ),
         "add milk": (Scene("mug", "jug", 40, "white"), "Splash some cold milk from a white jug."),
@@ -49,7 +49,7 @@ _TASKS = {
     "plant seeds": {
         "add soil": (Scene("pot", "trowel", 10, "#4a3020", "hand"), "Scoop dark soil into the clay pot."),
         "sow seeds": (
-            Scene("pot", "seeds", 20, "#7a5a2a", "hand"),
+            Scene("pot", "seeds", 10, "#573a23", "hand"),
             "Scatter a few flower seeds across the top.",
         ),
         "press soil": (Scene("pot", "hand"), "Press the loose earth down firmly with your fingers."),
