@@ -29,7 +29,7 @@ SEAL = "stage.json"
 
 def seal(folder: Path) -> None:
     """Mark `folder` as complete, and record what it holds."""
-    for leftover in folder.rglob(".tmp*"):
+    for leftover in [*folder.rglob(".tmp*"), *folder.rglob("checkpoint.safetensors")]:
         leftover.unlink()
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / SEAL)
     digests = {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
