@@ -107,7 +107,7 @@ def lavila_state(
     gate_every=1,
     queries=4,
     vocabulary=GPT2_VOCABULARY,
-    positions=128,
+    positions=256,
 ):
     """A narrator's state dictionary, without the `module.` prefix."""
     state = {f"visual.{k}": v for k, v in _timesformer(video_width, video_layers, patch, grid).items()}
