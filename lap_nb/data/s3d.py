@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.device import Hardware
+from ..core.errors import LapError
 from ..core.published import read_published
 from .pixels import square_frames
 from .video import read_frames, video_seconds
@@ -158,6 +159,9 @@ class S3dEncoder:
 # %% ../../nbs/data/31_s3d.ipynb #60eff649
 def load_s3d_encoder(folder: Path | str, hardware: Hardware, *, frame_size: int = 224) -> S3dEncoder:
     """The video encoder in `folder`/s3d_howto100m.pth."""
+    if frame_size < 32 or frame_size % 2:
+        remedy = "Use an even number from 32 up; the published features use 224."
+        raise LapError(f"frame size {frame_size}", "does not suit S3D", remedy)
     published = read_published(Path(folder).expanduser() / "s3d_howto100m.pth", MILNCE_ORIGIN)
     with torch.device("meta"):
         network = S3d(
