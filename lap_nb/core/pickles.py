@@ -52,12 +52,16 @@ def _from_bytes(content: bytes | str, dtype: _Dtype) -> NDArray[Any]:
     # Python 2 wrote bytes as text. frombuffer refuses the object type, so no pointer can be forged.
     return np.frombuffer(content.encode("latin1") if isinstance(content, str) else content, dtype.dtype)
 
+
+def _scalar(dtype: _Dtype, content: bytes | str) -> Any:
+    return _from_bytes(content, dtype)[0] if dtype.dtype.itemsize else dtype.dtype.type()
+
 # %% ../../nbs/core/12_pickles.ipynb #146122ae
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "numpy.dtype": _Dtype,
     "numpy.ndarray": _Array,
     "numpy.core.multiarray._reconstruct": lambda *ignored: _Array(),
-    "numpy.core.multiarray.scalar": lambda dtype, content: _from_bytes(content, dtype)[0],
+    "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _Array,
     "_codecs.encode": lambda text, encoding: str.encode(text, "latin1"),
     "builtins.bytes": lambda: b"",
