@@ -28,11 +28,13 @@ def _action(text: str, recipe: str) -> Action:
 
 def _read_actions(recordings: dict[str, Any]) -> dict[int, Action]:
     """Actions by step id, in the order of those ids."""
-    texts: defaultdict[int, Counter[tuple[str, str]]] = defaultdict(Counter)
+    texts: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    recipes: dict[int, str] = {}
     for recording in recordings.values():
         for step in recording["steps"]:
-            texts[step["step_id"]][step["description"], recording["activity_name"]] += 1
-    return {step_id: _action(*texts[step_id].most_common(1)[0][0]) for step_id in sorted(texts)}
+            texts[step["step_id"]][step["description"]] += 1
+            recipes.setdefault(step["step_id"], recording["activity_name"])
+    return {key: _action(texts[key].most_common(1)[0][0], recipes[key]) for key in sorted(texts)}
 
 # %% ../../nbs/data/08_captaincook4d.ipynb #22e4c3c2
 def read_captaincook4d(layout: Layout, *, step_vectors: bool = True) -> Dataset:
