@@ -1,0 +1,230 @@
+"""The LLM client and the two writers, against a server on loopback and tiny local models."""
+
+import base64
+import io
+import json
+import re
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from lap_nb.core.cache import Cache
+from lap_nb.core.errors import LapError
+from lap_nb.data.dataset import Action, Dataset, Step, Video
+from lap_nb.data.video import write_video
+from lap_nb.language import endpoint
+from lap_nb.language.describe import write_descriptions
+from lap_nb.language.descriptions import describe_actions
+from lap_nb.language.entries import DESCRIPTIONS, GRAPHS
+from lap_nb.language.graph_writer import EXAMPLE, write_graphs
+from lap_nb.language.graphs import load_graphs
+from lap_nb.language.llm import open_llm
+from lap_nb.language.local_llm import LocalModel
+
+KEY = "sk-made-up-for-this-test"
+TEA = Dataset("custom", (Action("boil water", "Tea"), Action("add leaves", "Tea")), ())
+GOOD = "1. Heat the kettle until it steams.\n2. Spoon dry tea into the pot."
+HANG_UP = object()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append({"path": self.path, "key": self.headers["Authorization"], **body})
+        step = self.server.script.pop(0)
+        step = step(body) if callable(step) else step
+        if step is HANG_UP:
+            return
+        if isinstance(step, str):
+            step = (200, json.dumps({"choices": [{"message": {"content": step}}]}), {})
+        status, text, headers = step
+        self.send_response(status)
+        for name, value in {"Content-Length": len(text.encode()), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    """A server that plays its `script`, with `llm` pointed at it and the client's `waits` recorded."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("LAP_NB_API_KEY", KEY)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.script, server.requests, server.waits = [], [], []
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        server.llm = open_llm("some-model", endpoint=server.url, cache=Cache(tmp_path / "cache"))
+        monkeypatch.setattr(endpoint, "time", type("Clock", (), {"sleep": server.waits.append}))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def graph_of(thing):
+    before = [[thing, "in", "jar"], ["pot", "is", "empty"], ["jar", "near", "pot"]]
+    after = [[thing, "in", "pot"], ["pot", "is", "full"], ["jar", "near", "pot"]]
+    return json.dumps({"before": before, "after": after, "question": "Where?", "answer": "In the pot."})
+
+
+def test_descriptions_are_written_and_replies_cached(server, tmp_path):
+    server.script = [GOOD]
+    (tmp_path / "how.txt").write_text("Warm the pot first.", encoding="utf-16")
+    for name in ("first.json", "second.json"):
+        out = write_descriptions(TEA, server.llm, tmp_path / name, how_to=tmp_path / "how.txt")
+        assert describe_actions(TEA, out)[1] == "Spoon dry tea into the pot."
+    (request,) = server.requests
+    assert (request["path"], request["model"]) == ("/v1/chat/completions", "some-model")
+    assert request["key"] == f"Bearer {KEY}"
+    assert "Warm the pot first." in request["messages"][0]["content"]
+
+
+def test_a_damaged_cached_reply_is_asked_for_again(server, tmp_path):
+    server.script = ["one", "two"]
+    server.llm.ask("Count.", str)
+    next((tmp_path / "cache").rglob("*.json")).write_text('{"form')
+    assert server.llm.ask("Count.", str) == "two"
+
+
+def test_passing_failures_are_retried_with_longer_waits(server):
+    server.script = [(503, "", {}), HANG_UP, (429, "", {"Retry-After": "9"}), (500, "", {}), "at last"]
+    assert server.llm.ask("Hello?", str) == "at last"
+    assert server.waits == [1, 2, 9, 8]
+
+
+def test_a_server_that_stays_down_gives_one_message(server):
+    server.script = [(503, "", {})] * 5
+    with pytest.raises(LapError, match=r"no answer in 5 tries \(status 503\)"):
+        server.llm.ask("Hello?", str)
+
+
+@pytest.mark.parametrize(
+    ("response", "message"),
+    [
+        ((401, "bad key", {}), "LAP_NB_API_KEY"),
+        ((404, "no such model", {}), "no such model"),
+        ((307, "", {"Location": "/elsewhere"}), "status 307"),
+        ((200, "<html>Welcome</html>", {}), "chat completion"),
+        ((200, '{"choices": []}', {}), "chat completion"),
+    ],
+)
+def test_lasting_failures_are_reported_at_once(server, response, message):
+    server.script = [response]
+    with pytest.raises(LapError, match=message):
+        server.llm.ask("Hello?", str)
+    assert len(server.requests) == 1
+
+
+def test_the_key_is_never_stored_or_shown(server, tmp_path, capsys):
+    server.script = [GOOD + f" Use {KEY}.", (401, f"Incorrect API key: {KEY}", {})]
+    write_descriptions(TEA, server.llm, tmp_path / "out.json")
+    with pytest.raises(LapError) as refused:
+        server.llm.ask("Hello?", str)
+    with pytest.raises(LapError) as mistaken:
+        open_llm("some-model", endpoint=server.url, key_variable=KEY, cache=Cache(tmp_path))
+    stored = [path.read_text() for path in tmp_path.rglob("*.json")]
+    assert len(stored) == 2
+    assert KEY not in repr([stored, refused.value, mistaken.value, server.llm, capsys.readouterr()])
+
+
+def test_another_providers_key_is_not_sent(server, tmp_path, monkeypatch):
+    monkeypatch.delenv("LAP_NB_API_KEY")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    server.script = ["hello"]
+    open_llm("some-model", endpoint=server.url, cache=Cache(tmp_path)).ask("Hello?", str)
+    assert server.requests[0]["key"] is None
+
+
+def test_a_model_that_fails_at_lists_is_asked_one_by_one_and_progress_is_kept(server, tmp_path):
+    out = tmp_path / "out.json"
+    server.script = ["1. Only one line."] * 3 + ["Heat the kettle."] + ["add leaves"] * 3
+    with pytest.raises(LapError, match="1 of 2 actions, such as 'add leaves'"):
+        write_descriptions(TEA, server.llm, out)
+    assert "from 1 to 2" in server.requests[1]["messages"][2]["content"]
+    server.script = ["Spoon in the tea."]
+    write_descriptions(TEA, server.llm, out)
+    assert describe_actions(TEA, out) == ["Heat the kettle.", "Spoon in the tea."]
+
+
+def test_an_edit_made_while_the_model_is_writing_survives(server, tmp_path):
+    mine = {"action": "boil water", "task": "Tea", "description": "My own words.", "note": "keep"}
+
+    def edit_then_reply(body):
+        with DESCRIPTIONS.editing(tmp_path / "out.json") as entries:
+            entries.append(mine)
+        return GOOD
+
+    server.script = [edit_then_reply]
+    out = write_descriptions(TEA, server.llm, tmp_path / "out.json")
+    assert DESCRIPTIONS.read(out)[0] == mine
+    assert describe_actions(TEA, out) == ["My own words.", "Spoon dry tea into the pot."]
+
+
+@pytest.mark.parametrize("write", [write_descriptions, write_graphs])
+def test_a_file_that_is_not_ours_is_left_alone_and_nothing_is_asked(server, tmp_path, write):
+    (tmp_path / "out.json").write_text('{"my": "notes"}')
+    with pytest.raises(LapError, match="is not a lap_nb"):
+        write(TEA, server.llm, tmp_path / "out.json")
+    assert ((tmp_path / "out.json").read_text(), server.requests) == ('{"my": "notes"}', [])
+
+
+def test_descriptions_too_alike_are_named(server, tmp_path, capsys):
+    server.script = [
+        "1. A hand slowly tips the water into the pot.\n2. A hand slowly tips the tea into the pot."
+    ]
+    write_descriptions(TEA, server.llm, tmp_path / "out.json")
+    assert re.search("'boil water'.*'add leaves'.*too alike.*0.89", capsys.readouterr().err)
+
+
+def test_only_failing_graphs_are_written_again(server, tmp_path):
+    server.script = [json.dumps(EXAMPLE), graph_of("water"), graph_of("leaves")]
+    out = write_graphs(TEA, server.llm, tmp_path / "graphs.json")
+    with GRAPHS.editing(out) as entries:
+        entries[0]["answer"] = "My own answer."
+        entries[1]["before"] = [["my", "unfinished"]]
+    graphs = load_graphs(TEA, write_graphs(TEA, server.llm, out))
+    assert (graphs[0].answer, graphs[1].before[0]) == ("My own answer.", ("leaves", "in", "jar"))
+    assert GRAPHS.read(out)[1]["replaced"]["before"] == [["my", "unfinished"]]
+
+
+def test_frames_come_from_training_videos_only(server, tmp_path):
+    videos = []
+    for split, shade, actions in (("test", 20, (0, 1)), ("train", 200, (0,))):
+        write_video(tmp_path / f"{split}.mp4", [np.full((32, 32, 3), shade, np.uint8)] * 8, 4)
+        steps = tuple(Step(action, action, action + 1) for action in actions)
+        videos.append(Video(split, "Tea", split, steps, video_file=tmp_path / f"{split}.mp4"))
+    server.script = [graph_of("water"), graph_of("leaves")]
+    write_graphs(replace(TEA, videos=tuple(videos)), server.llm, tmp_path / "graphs.json", frames=True)
+    with_frames, without = (request["messages"][0]["content"] for request in server.requests)
+    sent = [base64.b64decode(part["image_url"]["url"].split(",")[1]) for part in with_frames[1:]]
+    assert [np.mean(Image.open(io.BytesIO(jpeg))) for jpeg in sent] == pytest.approx([200] * 3, abs=5)
+    assert "Video frames" not in without
+
+
+@pytest.mark.parametrize("kind", ["decoder", "seq2seq"])
+def test_local_models_return_only_their_reply(tmp_path, kind):
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "question": 1, "reply": 2}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    if kind == "decoder":
+        config = transformers.GPT2Config(vocab_size=3, n_embd=8, n_layer=1, n_head=1, n_positions=16)
+        model = transformers.GPT2LMHeadModel(config)
+    else:
+        config = transformers.T5Config(vocab_size=3, d_model=8, d_ff=8, num_layers=1, num_heads=1)
+        model = transformers.T5ForConditionalGeneration(config)
+    model.generation_config = transformers.GenerationConfig(suppress_tokens=[0, 1], decoder_start_token_id=0)
+    model.save_pretrained(tmp_path)
+    local = LocalModel(str(tmp_path), reply_tokens=3)
+    assert [local(["question question"], (), attempt) for attempt in (0, 1)] == ["reply reply reply"] * 2
+    if kind == "decoder":
+        with pytest.raises(LapError, match="reads at most 16 tokens"):
+            local(["question " * 20])
