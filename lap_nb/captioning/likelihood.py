@@ -66,7 +66,8 @@ def _walk(
     share: Callable[[Tensor], NDArray[np.float32]],
 ) -> list[_Walker]:
     clips = len(next(iter(context.values())))
-    walkers, stopped = [_Walker(clip, prefixes.root(clip), boundary, tree, 1.0) for clip in range(clips)], []
+    walkers = [_Walker(clip, prefixes.root(clip), boundary, tree, 1.0) for clip in range(clips)]
+    stopped: list[_Walker] = []
     while walkers:
         owners = [walker.clip for walker in walkers]
         nodes = prefixes.extend([w.parent for w in walkers], [w.token for w in walkers], owners, context)
@@ -80,7 +81,7 @@ def _walk(
             for rows, group in zip(forks.values(), states.split([*map(len, forks.values())]), strict=True):
                 logits = prefixes.decoder.logits(group, prefixes.tensor([*walkers[rows[0]].branch.children]))
                 shares.update(zip(rows, share(logits.float().cpu()).tolist(), strict=True))
-        following = []
+        following: list[_Walker] = []
         for row, (clip, _, _, branch, mass) in enumerate(walkers):
             for (token, child), part in zip(branch.children.items(), shares.get(row, [1.0]), strict=False):
                 if part > 0:

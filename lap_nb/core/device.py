@@ -29,7 +29,8 @@ class Hardware:
         """A context in which matrix products use `dtype`."""
         if self.dtype == torch.float32:
             return nullcontext()
-        return torch.autocast(self.device.type, dtype=self.dtype)
+        # A cached cast that was made without gradients would cut them off from later uses of that weight.
+        return torch.autocast(self.device.type, dtype=self.dtype, cache_enabled=False)
 
     def __str__(self) -> str:
         return f"{self.device.type} in {str(self.dtype).removeprefix('torch.')}"
