@@ -38,16 +38,17 @@ class GlimpseEncoder(nn.Module):
 
     def __init__(self, actions: int, feature_width: int, width: int, noise: float, shrinkage: float) -> None:
         super().__init__()
-        self.noise, self.shrinkage = noise, shrinkage
+        self.noise, self.shrinkage, self.softness = noise, shrinkage, 1 + noise**2
         self.register_buffer("centre", torch.zeros(feature_width))
         self.register_buffer("whiten", torch.eye(feature_width))
         self.register_buffer("means", torch.zeros(2, actions, feature_width))
         self.register_buffer("bias", torch.zeros(2, actions))
+        self.correction = nn.Parameter(torch.zeros(actions, feature_width))
         self.project, self.roles = nn.Linear(feature_width, width), nn.Parameter(0.3 * torch.randn(2, width))
 
     @torch.no_grad()
     def calibrate(self, features: Tensor, is_goal: Tensor, labels: Tensor) -> None:
-        """Fit the closed-form parts to glimpses `features` (glimpses, feature width) of the actions `labels`."""
+        """Fit the closed-form parts to `features` (glimpses, feature width) of the actions `labels`."""
         actions = self.bias.shape[1]
         rows = torch.cat([features, (labels + actions * is_goal)[:, None]], dim=1).unique(dim=0)
         features, classes = rows[:, :-1], rows[:, -1].long()
@@ -59,11 +60,10 @@ class GlimpseEncoder(nn.Module):
         means = class_means((features - centre) @ whiten, classes, 2 * actions).unflatten(0, (2, actions))
         seen = classes.bincount(minlength=2 * actions).view(2, actions) > 0
         means = torch.where(seen[..., None], means, means.flip(0))
-        softness = 1 + self.noise**2
         self.centre.copy_(centre)
         self.whiten.copy_(whiten)
-        self.means.copy_(means / softness)
-        self.bias.copy_(-means.square().sum(2) / (2 * softness) - UNSEEN_PENALTY * ~seen.any(0))
+        self.means.copy_(means)
+        self.bias.copy_(-means.square().sum(2) / (2 * self.softness) - UNSEEN_PENALTY * ~seen.any(0))
 
     def forward(self, features: Tensor, is_goal: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens (windows, 2, width) and direct scores (windows, 2, actions) for each start and goal."""
@@ -73,6 +73,7 @@ class GlimpseEncoder(nn.Module):
             white = (features - self.centre) @ self.whiten
             if self.training:
                 white = white + self.noise * torch.randn_like(white)
-            as_start, as_goal = (white @ self.means[side].T + self.bias[side] for side in range(2))
+            weights = (self.means + self.correction) / self.softness
+            as_start, as_goal = (white @ weights[side].T + self.bias[side] for side in range(2))
         tokens = functional.layer_norm(self.project(white).float(), self.roles.shape[1:]) + self.roles
         return tokens, torch.where(is_goal[..., None], as_goal, as_start)

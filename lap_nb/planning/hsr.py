@@ -25,7 +25,7 @@ from .glimpse_encoder import GlimpseEncoder
 from .proposals import Proposals
 from .qformer import QFormer
 from .state_encoder import STATE_FORMS, StateEncoder
-from .states import embed_states
+from .states import embed_states as embed_states
 from .step_decoder import StepDecoder
 from .viterbi import count_transitions, plan_log_probability, viterbi
 
@@ -178,6 +178,6 @@ class Hsr(nn.Module):
 # %% ../../nbs/planning/28_hsr.ipynb #2cfeacdb
 def fast_recipe(windows: int) -> tuple[dict[str, Any], Schedule]:
     """`HsrConfig` fields and a schedule that suit a laptop, for this many training windows."""
-    steps = min(max(windows // 6, 200), 1500)
+    steps = min(max(windows // 8, 200), 1500)
     schedule = Schedule(steps, 192, 4e-3, warmup_steps=steps // 10, weight_decay=0.1, clip_norm=1.0, shards=2)
     return {"width": 64, "layers": 1}, schedule

@@ -53,7 +53,7 @@ class QFormer(nn.Module):
     def forward(
         self, visual: Tensor, states: Tensor | None = None, *, joint: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Query and state outputs, from `visual` (windows, 2, width) and `states` (windows, horizon, width)."""
+        """Query and state outputs, from `visual` (windows, 2, width) and `states` (windows, T, width)."""
         horizon = len(self.queries)
         tokens = self.queries.expand(len(visual), -1, -1)
         if states is not None:

@@ -88,6 +88,6 @@ class Fusion(nn.Module):
         return (agreement / sources.shape[-1] ** 0.5).softmax(1)
 
     def forward(self, vectors: Tensor, sources: Tensor, visual: Tensor) -> Tensor:
-        """Dot products (windows, slots, actions) of `vectors` (windows, slots, width) with the fused states."""
+        """Dot products (windows, T, actions) of `vectors` (windows, T, width) with the fused states."""
         by_source = torch.einsum("ntd,amd->ntma", vectors, sources)
         return (by_source * self.weights(sources, visual)[:, None]).sum(2)

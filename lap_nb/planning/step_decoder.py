@@ -26,7 +26,7 @@ class StepDecoder(nn.Module):
         nn.init.zeros_(self.output.weight)
 
     def forward(self, queries: Tensor, visual: Tensor, sources: Tensor) -> Tensor:
-        """(windows, T, actions) from `queries` (windows, T, width), `visual` (windows, 2, width) and `sources`."""
+        """(windows, T, actions) from `queries` (windows, T, width) and `visual` (windows, 2, width)."""
         bank = self.fusion.blind(sources)[None]
         slots = queries + torch.cat([visual[:, :1], torch.zeros_like(queries[:, 2:]), visual[:, 1:]], dim=1)
         for consult, confer, think in zip(self.consult, self.confer, self.think, strict=True):
