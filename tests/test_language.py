@@ -1,0 +1,166 @@
+"""Words, descriptions, the review tool, and the files that ship with the package."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rouge_score.tokenize import tokenize
+
+from lap_nb.core.errors import LapError
+from lap_nb.data.dataset import Action, Dataset, Step, Video
+from lap_nb.data.demo import DEMO_ACTIONS
+from lap_nb.data.readers import read_benchmark
+from lap_nb.data.video import write_video
+from lap_nb.language.descriptions import describe_actions, make_distinct
+from lap_nb.language.entries import ASSETS, DESCRIPTIONS, GRAPHS, match_entries, shipped_file
+from lap_nb.language.graphs import graph_problems, load_graphs, parse_graph
+from lap_nb.language.review import GraphReview
+from lap_nb.language.words import words
+
+DATA = Path(__file__).parents[2] / "shared/data"
+SIZES = {"niv": 48, "crosstask105": 105, "crosstask133": 133, "coin": 778, "captaincook4d": 350}
+SIZES |= {"captaincook4d_short": 350, "demo": len(DEMO_ACTIONS)}
+TIRE = Dataset("niv", tuple(Action(name, "Changing a car tire") for name in ("jack up", "jack down")), ())
+seeded = settings(derandomize=True, deadline=None, database=None)
+
+
+def bags(texts):
+    return {tuple(sorted(words(text))) for text in texts}
+
+
+@seeded
+@given(st.text(st.characters(max_codepoint=127)))
+def test_ascii_words_are_rouge_scores(text):
+    assert words(text) == tokenize(text, None)
+
+
+@seeded
+@given(st.lists(st.tuples(st.text("ab 12.切", max_size=4), st.sampled_from(["", "a", "1", "?"]))))
+def test_descriptions_always_end_up_distinct(pairs):
+    texts = make_distinct([text for text, _ in pairs], [task for _, task in pairs])
+    assert len(bags(texts) - {()}) == len(pairs)
+    assert all(new.startswith(old) for new, (old, _) in zip(texts, pairs, strict=True))
+
+
+def test_a_users_file_is_matched_by_name_and_task(tmp_path):
+    actions = (Action("stir", "Tea"), Action("stir", "Soup"), Action("茹でる", "Soup"))
+    with DESCRIPTIONS.editing(tmp_path / "mine.json") as entries:
+        for index, action in enumerate(reversed(actions)):
+            text = f"{action.name} the {action.task}"
+            entries.append({"id": index, "action": action.name, "task": action.task, "description": text})
+    described = describe_actions(Dataset("custom", actions, ()), str(tmp_path / "mine.json"))
+    assert described == ["stir the Tea", "stir the Soup", "茹でる the Soup"]
+
+
+@pytest.mark.parametrize("entries", [None, {}, [None], [{"action": 3}], [{"action": "jack up", "task": []}]])
+def test_misshapen_files_give_a_message(tmp_path, entries):
+    path = tmp_path / "graphs.json"
+    path.write_text(json.dumps({"format": "lap_nb.state_graphs", "version": 1, "graphs": entries}))
+    with pytest.raises(LapError, match="graphs.json"):
+        load_graphs(TIRE, path)
+
+
+def shipped_entries(folder, name, entry_format):
+    path = ASSETS / folder / f"{name}.json"
+    assert json.loads(path.read_bytes())["written_by"] == "model"
+    entries = entry_format.read(path)
+    assert [entry["id"] for entry in entries] == list(range(SIZES[name]))
+    return entries
+
+
+@pytest.mark.parametrize("name", ["niv", "crosstask105", "crosstask133", "captaincook4d_short"])
+def test_shipped_descriptions(name):
+    entries = shipped_entries("descriptions", name, DESCRIPTIONS)
+    assert all(words(entry["description"]) for entry in entries)
+    if not name.endswith("_short"):  # Short names repeat, as real ones do; that is the ablation.
+        assert len(bags(entry["description"] for entry in entries)) == len(entries)
+
+
+@pytest.mark.parametrize("name", ["niv", "crosstask105", "crosstask133", "coin", "captaincook4d", "demo"])
+def test_shipped_graphs(name):
+    entries = shipped_entries("graphs", name, GRAPHS)
+    graphs = [parse_graph(Action(entry["action"], entry["task"]), entry) for entry in entries]
+    assert [(graph.action, graph_problems(graph)) for graph in graphs if graph_problems(graph)] == []
+    assert all(entry["reviewed"] is False for entry in entries)
+    assert len({(frozenset(graph.before), frozenset(graph.after)) for graph in graphs}) == len(graphs)
+
+
+def check_covered(dataset):
+    entries = GRAPHS.read(shipped_file("graphs", dataset))
+    assert match_entries(dataset.actions, entries) == entries
+    assert len(load_graphs(dataset)) == len(dataset.actions)
+    for choice in ("elaborated", "names"):
+        assert len(bags(describe_actions(dataset, choice))) == len(dataset.actions)
+
+
+def test_the_demo_is_covered():
+    check_covered(Dataset("demo", tuple(DEMO_ACTIONS), ()))
+
+
+@pytest.mark.skipif(not DATA.is_dir(), reason="needs the benchmarks' annotations")
+@pytest.mark.parametrize(
+    ("name", "vocabulary"),
+    [("niv", 105), ("crosstask", 105), ("crosstask", 133), ("coin", 105), ("captaincook4d", 105)],
+)
+def test_the_real_actions_are_covered(name, vocabulary, capsys):
+    check_covered(read_benchmark(name, DATA / name, vocabulary=vocabulary))
+    assert "not in the shipped" not in capsys.readouterr().err
+
+
+def test_review_never_writes_into_the_package(tmp_path):
+    shipped = ASSETS / "graphs/niv.json"
+    (tmp_path / "link.json").symlink_to(shipped)
+    for out in (shipped, tmp_path / "link.json"):
+        with pytest.raises(LapError, match="part of the package"):
+            GraphReview(TIRE, out)
+
+
+def test_two_reviewers_of_one_box_both_keep_their_words(tmp_path):
+    out = tmp_path / "graphs.json"
+    first, second = GraphReview(TIRE, out), GraphReview(TIRE, out)
+    first.boxes["answer"].value, second.boxes["answer"].value = "Mine.", "Theirs."
+    first.save()
+    second.save(approve=True)
+    assert "Not saved" in second.status.value and "Mine." in second.status.value
+    assert (load_graphs(TIRE, out)[0].answer, second.boxes["answer"].value) == ("Mine.", "Theirs.")
+    second.save(approve=True)
+    entry = match_entries(TIRE.actions, GRAPHS.read(out))[0]
+    assert (entry["answer"], entry["reviewed"], entry["history"][-1]["answer"]) == ("Theirs.", True, "Mine.")
+
+
+def test_nobody_approves_words_they_have_not_seen(tmp_path):
+    first, second = (GraphReview(TIRE, tmp_path / "graphs.json") for _ in range(2))
+    first.boxes["answer"].value = "New."
+    first.save()
+    second.save(approve=True)
+    assert not load_graphs(TIRE, tmp_path / "graphs.json")[0].reviewed
+    assert second.boxes["answer"].value == "New."
+
+
+def test_a_failed_save_keeps_the_draft(tmp_path):
+    out = tmp_path / "graphs.json"
+    review = GraphReview(TIRE, out)
+    review.boxes["answer"].value = "Mine."
+    out.write_text("{broken by hand")
+    review.save()
+    assert "not valid JSON" in review.status.value and out.read_text() == "{broken by hand"
+    out.unlink()
+    review.save()
+    assert load_graphs(TIRE, out)[0].answer == "Mine."
+
+
+def test_review_shows_frames_and_can_write_a_graph_from_nothing(tmp_path):
+    write_video(tmp_path / "a.mp4", [np.zeros((32, 32, 3), np.uint8)] * 8, 4)
+    video = Video("a", "", "train", (Step(0, 0, 2),), video_file=tmp_path / "a.mp4")
+    dataset = Dataset("custom", (Action("<b>stir</b>"),), (video,))
+    review = GraphReview(dataset, tmp_path / "graphs.json")
+    assert review.panel.value.count("<img") == 3 and "<b>stir" not in review.panel.value
+    for name, box in review.boxes.items():
+        box.value = name
+    review.save()
+    assert "none of the objects" in review.status.value and not (tmp_path / "graphs.json").exists()
+    review.save(approve=True)
+    assert load_graphs(dataset, tmp_path / "graphs.json")[0].after[2][1] == "after.2.1"
