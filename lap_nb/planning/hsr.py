@@ -44,7 +44,7 @@ class HsrConfig:
     heads: int = 4
     layers: int = 1  # In the Q-Former, and again in the step decoder.
     dropout: float = 0.1
-    noise: float = 1.5  # Added to the whitened features in training.
+    noise: float = 1.8  # Added to the whitened features in training.
     shrinkage: float = 0.2
     states: str = "graph"  # Or "sentences", or "none".
     use_qa: bool = True
@@ -155,8 +155,10 @@ class Hsr(nn.Module):
         shares = _task_shares(plans, tasks, config.actions).to(hardware.device)
 
         def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
-            batch = [part[indices].to(hardware.device) for part in (features, is_goal, plans, tasks)]
-            return self.losses(*batch, shares=shares)
+            batch = [part[indices].to(hardware.device) for part in (features, is_goal, plans, tasks)] + [
+                shares
+            ]
+            return self.losses(*batch)
 
         return train(self, loss, len(plans), schedule, name="HSR planner", hardware=hardware, folder=folder)
 

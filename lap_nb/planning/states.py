@@ -21,7 +21,8 @@ def tabulate_states(graphs: Sequence[StateGraph], embed: Callable[[list[str]], T
     """The state bank of `graphs`, where `embed` gives a row for each text."""
     parts = [part for graph in graphs for triplet in graph.before + graph.after for part in triplet]
     rows: dict[tuple[str, ...], int] = {}
-    phrases, numbers = [], []
+    phrases: list[str] = []
+    numbers = []
     for part in parts:
         key = tuple(words(part)) or (part,)
         if key not in rows:
