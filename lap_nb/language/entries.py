@@ -101,7 +101,12 @@ class EntryFormat:
                 path, "is part of the package, and an upgrade would replace it", "Save to a file of your own."
             )
         with locked(path.with_name(f".{path.name}.lock"), path.name):
-            fresh = {"format": f"lap_nb.{self.kind}", "version": 1, "written_by": "model", self.key: []}
+            fresh: dict[str, Any] = {
+                "format": f"lap_nb.{self.kind}",
+                "version": 1,
+                "written_by": "model",
+                self.key: [],
+            }
             header = self._document(path) if path.exists() else fresh
             entries = header.pop(self.key)
             before = json.dumps(entries)

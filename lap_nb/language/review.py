@@ -35,12 +35,7 @@ def action_panel(dataset: Dataset, index: int) -> str:
     details = [action.task, action.description if action.description != action.name else ""]
     details.append("synthetic video" if dataset.synthetic else "")
     heading = f"<h3>{escape(action.name)}</h3><p>{escape(' · '.join(filter(None, details)))}</p>"
-    # JupyterLab would otherwise typeset whatever stands between two dollar signs.
-    return _no_maths(heading) + (pictures or "<p><i>No training video shows this action.</i></p>")
-
-
-def _no_maths(html: str) -> str:
-    return html.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+    return heading + (pictures or "<p><i>No training video shows this action.</i></p>")
 
 
 def _state_editor(side: str, picture: widgets.HTML, boxes: dict[str, widgets.Text]) -> widgets.VBox:
@@ -104,7 +99,7 @@ class GraphReview:
             f"This action is {state}. {approved} of {len(everything)} approved; {unsaved} unsaved.",
         ]
         lines += [f"Check: {problem}." for problem in drafts.problems(index)]
-        self.status.value = "<br>".join(_no_maths(escape(line)) for line in lines if line)
+        self.status.value = "<br>".join(escape(line) for line in lines if line)
 
     @contextmanager
     def _then_refresh(self, success: str = "", failure: str = "") -> Iterator[None]:
