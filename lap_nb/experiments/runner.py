@@ -66,7 +66,7 @@ def _caveats(method: Method, dataset: Dataset) -> list[str]:
     caveats = []
     if method.needs_clips and dataset.videos[0].step_features is not None:
         caveats.append(
-            "Each observation is a whole step's mean, which says more than the paper's three seconds."
+            "An observation is a whole step's mean, which says more than the paper's three seconds."
         )
     if method.settings.preset == "smoke":
         caveats.append("The smoke preset only proves the wiring; its figures mean nothing.")
