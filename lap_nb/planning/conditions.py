@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 # %% ../../nbs/planning/02_conditions.ipynb #dc7213b8
 @dataclass(frozen=True, eq=False)
@@ -54,9 +55,8 @@ def hide_one_end(pairs: Tensor, rate: float) -> Tensor:
     if not rate:
         return pairs
     lot = torch.rand(len(pairs), device=pairs.device)
-    hidden = torch.stack([lot < rate / 2, lot > 1 - rate / 2], dim=1)
-    chosen = pairs[hidden]
-    others = pairs.flatten(0, 1)[torch.randint(2 * len(pairs), (len(chosen),), device=pairs.device)]
-    lean = 0.4 * torch.rand_like(chosen[:, :1])
-    direction = nn.functional.normalize(torch.randn_like(chosen)) + lean * nn.functional.normalize(others)
-    return pairs.index_put((hidden,), nn.functional.normalize(direction) * chosen.norm(dim=1, keepdim=True))
+    hidden = torch.stack([lot < rate / 2, lot > 1 - rate / 2], dim=1)[..., None]
+    lean = 0.4 * torch.rand_like(lot)[:, None]
+    others = pairs[:, 0].roll(1, dims=0)  # Batches are shuffled, so the neighbour is a random window.
+    stranger = normalize(normalize(torch.randn_like(others)) + lean * normalize(others))
+    return torch.where(hidden, stranger[:, None] * pairs.norm(dim=2, keepdim=True), pairs)

@@ -34,6 +34,8 @@ class ShortConv(nn.Module):
                 self.reach[str(tap)] = (first, stop, shift)
 
     def forward(self, x: Tensor) -> Tensor:
+        # A no-op that hands back a contiguous gradient, on which Mish's backward pass is far quicker.
+        x = x.flatten(1).view(x.shape)
         x = x.permute(2, 0, 1).contiguous()  # With positions first, any run of them is one matrix.
         total: Tensor | None = None
         for tap, (first, stop, shift) in self.reach.items():

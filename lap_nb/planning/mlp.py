@@ -54,7 +54,7 @@ class PlanMlp(nn.Module):
     ) -> None:
         super().__init__()
         self.size = size = width // 4
-        self.embeddings = nn.Parameter(torch.randn(actions, size))
+        self.embeddings = nn.Parameter(torch.randn(actions, size) / 8)
         self.bias = nn.Parameter(torch.zeros(actions))
         self.condition = nn.Linear(condition_width, size)
         self.input = nn.Linear((horizon + 2) * size + tasks, width)
@@ -72,22 +72,25 @@ class PlanMlp(nn.Module):
     def forward(self, beliefs: Tensor, encoded: Tensor) -> Tensor:
         batch, horizon, actions = beliefs.shape
         beliefs = beliefs - 1 / actions  # A row of pure noise then adds nothing.
-        hidden = self.input(torch.cat([(beliefs @ self.embeddings).flatten(1), encoded], dim=1))
+        embeddings = 4 * self.embeddings
+        hidden = self.input(torch.cat([(beliefs @ embeddings).flatten(1), encoded], dim=1))
         for block in self.blocks:
             hidden = hidden + block(hidden)
         hidden = self.dropout(self.norm(hidden))
         rows = self.output(hidden).view(batch, horizon, self.size)
         start, goal = encoded[:, None, : self.size], encoded[:, None, self.size : 2 * self.size]
-        rows = rows + torch.cat([start, torch.zeros_like(rows[:, 2:]), goal], dim=1)
-        scores = nn.functional.linear(rows * self.size**-0.5, self.embeddings, self.bias)
+        rows = rows + 2 * torch.cat([start, torch.zeros_like(rows[:, 2:]), goal], dim=1)
+        scores = nn.functional.linear(rows * self.size**-0.5, embeddings, self.bias)
         return torch.baddbmm(scores, self.copy(hidden).view(batch, horizon, horizon), beliefs).float()
 
 # %% ../../nbs/planning/05_mlp.ipynb #1d5bd33b
+_LATER_WEIGHT = 0.3
+
+
 class MlpDenoiser(nn.Module):
     """A `PlanMlp` with its loss. A share `revealed_share` of its training examples have rows revealed."""
 
     signal: Tensor
-    later = 0.3
 
     def __init__(self, network: PlanMlp, diffusion_steps: int, revealed_share: float) -> None:
         super().__init__()
@@ -114,8 +117,8 @@ class MlpDenoiser(nn.Module):
         beliefs[:count] = evidence.softmax(2)
         scores = self.network(beliefs, self.network.encode(conditions))
         scores[:count] += evidence
-        weights = torch.where(upcoming, 1.0, self.later) * ~revealed
-        weights[:count] = self.later
+        weights = torch.where(upcoming, 1.0, _LATER_WEIGHT) * ~revealed
+        weights[:count] = _LATER_WEIGHT
         errors = nn.functional.cross_entropy(scores.flatten(0, 1), plans.flatten(), reduction="none")
         return (errors * weights.flatten()).sum() / batch
 

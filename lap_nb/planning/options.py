@@ -82,8 +82,9 @@ def fast_recipe(
     windows: int, actions: int, horizon: int, *, visual: bool = False
 ) -> tuple[dict[str, Any], Schedule]:
     """`PlannerConfig` fields and a schedule for a training set, with text or `visual` conditions."""
-    steps = min(2000, max(300, windows // 2))
-    fields = {"denoiser": "mlp", "width": 256, "depth": 2, "dropout": 0.1, "end_dropout": 0.1}
+    steps = min(2500, 300 + windows // 6)
+    fields = {"denoiser": "mlp", "width": 256, "depth": 2, "dropout": 0.2, "end_dropout": 0.1}
     if visual:
-        fields |= {"end_dropout": 0.0, "condition_dropout": 0.3, "condition_noise": 0.5}
-    return fields, Schedule(steps, 256, 4e-3, steps // 20, weight_decay=0.1, clip_norm=1.0, shards=2)
+        fields |= {"dropout": 0.3, "end_dropout": 0.0, "condition_dropout": 0.1, "condition_noise": 0.3}
+    weight_decay = 1.0 if visual or windows < 10 * actions else 0.4
+    return fields, Schedule(steps, 256, 4e-3, steps // 20, weight_decay=weight_decay, clip_norm=1.0, shards=2)
