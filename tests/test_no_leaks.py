@@ -1,0 +1,86 @@
+"""A method without labels must not react to test labels, tasks, names or middle frames."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tiny import ACTIONS, SECONDS_A_STEP
+
+import lap_nb
+from lap_nb.experiments.catalogue import METHODS
+
+LABEL_FREE = [name for name, method in METHODS.items() if not method.uses_test_labels]
+
+
+@pytest.fixture(scope="module")
+def scrambled(tiny, tmp_path_factory):
+    """The tiny dataset with every test label, task and name changed, and noise between the two glimpses."""
+    folder = tmp_path_factory.mktemp("scrambled") / "data"
+    shutil.copytree(tiny["data"], folder)
+    with (folder / "steps.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    tests = [row for row in rows if row["split"] == "test"]
+    random = np.random.default_rng(1)
+    for name in sorted({row["video"] for row in tests}):
+        features = np.load(path := Path(folder, "features", f"{name}.npy"))
+        features[4 : 4 * SECONDS_A_STEP - 3] = random.normal(size=(4 * SECONDS_A_STEP - 7, 16))
+        np.save(path.with_stem(f"{name}x"), features)
+        path.unlink()
+    for row in tests:
+        action = ACTIONS[(ACTIONS.index(row["action"]) + random.integers(1, len(ACTIONS))) % len(ACTIONS)]
+        row.update(
+            action=action, task="snack" if row["task"] == "drink" else "drink", video=f"{row['video']}x"
+        )
+    with (folder / "steps.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    # A cache of its own, so that nothing can be the same merely by being reused.
+    return tiny | {"data": str(folder), "cache": str(folder.parent / "cache")}
+
+
+def both_runs(method, tiny, scrambled, folder):
+    # At T=4 a video is one window, so all but its first and last three seconds are middle frames.
+    options = {"clean": tiny, "scrambled": scrambled}
+    return [
+        lap_nb.run(out=folder / name, method=method, horizon=4, **chosen) for name, chosen in options.items()
+    ]
+
+
+def answers(run):
+    return [(record["plan"], record["probability"], record["alternatives"]) for record in run.predictions]
+
+
+@pytest.mark.parametrize("method", LABEL_FREE)
+def test_scrambling_leaves_label_free_plans_unchanged(method, tiny, scrambled, tmp_path):
+    clean, changed = both_runs(method, tiny, scrambled, tmp_path)
+    assert answers(changed) == answers(clean)
+    assert not clean.metrics["uses_test_labels"]
+    assert clean.metrics["sr"] >= 75, "A model that ignores its input would pass for the wrong reason"
+    assert changed.metrics["sr"] == 0
+
+
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in LABEL_FREE])
+def test_scrambling_changes_the_plans_of_flagged_methods(method, tiny, scrambled, tmp_path):
+    clean, changed = both_runs(method, tiny, scrambled, tmp_path)
+    assert clean.metrics["uses_test_labels"] and clean.metrics["sr"] >= 75
+    assert [r["plan"] for r in changed.predictions] != [r["plan"] for r in clean.predictions]
+
+
+def test_a_method_is_handed_no_test_video(tiny, tmp_path):
+    seen = {}
+
+    class Spy(lap_nb.Method):
+        def fit(self, data):
+            seen["splits"], self.guess = {video.split for video in data.dataset.videos}, data.plans()[0]
+
+        def plan(self, starts, goals):
+            seen["fields"], seen["keys"] = set(vars(starts)), starts.keys()
+            return self.guess.expand(len(starts), -1)
+
+    run = lap_nb.run(out=tmp_path, method=Spy, **tiny)
+    assert seen["splits"] == {"train", "val"} and seen["fields"] == {"features", "is_goal", "frames"}
+    assert seen["keys"] == sorted(seen["keys"]), "The windows' order would show which share a video"
+    assert (run.metrics["settings"]["method"], run.metrics["sr"]) == ("Spy", 12.5)
