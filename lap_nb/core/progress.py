@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from tqdm import tqdm as text_bar
 from tqdm.auto import tqdm
 
 Item = TypeVar("Item")
@@ -28,8 +29,9 @@ def say(message: str) -> None:
 # %% ../../nbs/core/01_progress.ipynb #c443941a
 def progress(items: Iterable[Item], label: str, *, total: int | None = None, done: int = 0) -> Iterator[Item]:
     """Yield `items` under a progress bar that starts at `done` out of `total`."""
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    yield from tqdm(
+    relayed_to = os.environ.get("LAP_NB_PROGRESS")
+    watched = relayed_to == "terminal" if relayed_to else sys.stderr.isatty() or "ipykernel" in sys.modules
+    yield from (text_bar if relayed_to else tqdm)(
         items,
         desc=label,
         total=total,
