@@ -68,7 +68,7 @@ DEMO_ACTIONS = tuple(
 _SCENES = [scene for actions in _TASKS.values() for scene, _ in actions.values()]
 
 # %% ../../nbs/data/26_demo.ipynb #4a7e3d52
-_ORDERS = {
+_ORDERS: dict[str, list[tuple[int, ...]]] = {
     "make tea": [(0, 1, 4, 2, 3, 4), (0, 1, 3, 4, 2, 4), (0, 1, 2, 4, 3, 4), (1, 0, 4, 3, 2, 4)],
     "make pancakes": [(5, 6, 7, 8, 9, 8, 9), (6, 5, 7, 8, 9, 8, 9), (5, 7, 6, 7, 8, 9), (6, 7, 5, 7, 8, 9)],
     "plant seeds": [

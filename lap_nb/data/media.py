@@ -49,10 +49,8 @@ class Media:
 def _width_problems(widths: Mapping[Path, int]) -> list[Problem]:
     counts = Counter(widths.values()).most_common(1)
     return [
-        Problem(
-            path, 0, f"is {width} wide, but {count} other files are {usual} wide", "Use one model for all."
-        )
-        for usual, count in counts
+        Problem(path, 0, f"is {width} wide, but the usual width here is {usual}", "Use one model for all.")
+        for usual, _ in counts
         for path, width in widths.items()
         if width != usual
     ]

@@ -60,7 +60,7 @@ def _from_feature_files(glimpses: Sequence[Glimpse], setting: str) -> NDArray[np
     for index, glimpse in enumerate(glimpses):
         if glimpse.video.feature_file:
             by_file[glimpse.video.feature_file].append(index)
-    first, result = next(iter(by_file)), np.empty(0, np.float32)
+    first, result = next(iter(by_file)), np.empty((0, 3, 0), np.float32)
     for path, indices in progress(by_file.items(), "Reading features"):
         features = read_features(path)
         if path == first:

@@ -89,6 +89,8 @@ def video_seconds(path: Path) -> float:
         # Some containers count their duration from timestamp 0 and some from their start: take the lesser.
         claimed = (stream.container.duration or 0) / 1e6 - max(_origin(stream), 0)
         _seek(stream, max(claimed - 1, 0))
+        if stream.container.format.name == "avi":  # FFmpeg shortens a cut-off AVI's duration to hide the cut.
+            claimed = max(claimed, float(stream.frames * stream.time_base))
         pictures, everything = _last_packets(stream)
     if not pictures:
         with _opened(path) as stream:

@@ -1,0 +1,279 @@
+"""From video files to features: what is encoded, what is cached, and what survives."""
+
+import os
+import signal
+import threading
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from lap_nb.core.cache import Cache
+from lap_nb.core.device import CPU, Hardware, seeded
+from lap_nb.core.errors import LapError
+from lap_nb.data import frame_cache, frame_encoders, observations
+from lap_nb.data.dataset import Step, Video
+from lap_nb.data.demo import demo_dataset
+from lap_nb.data.frame_encoders import load_frame_encoder
+from lap_nb.data.observations import Glimpse, Observer
+from lap_nb.data.readers import read_benchmark
+from lap_nb.data.video import read_frames, write_video
+
+REAL = Path(__file__).parents[2] / "shared/data"
+TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+VISION = {**TINY, "image_size": 32, "patch_size": 8}
+TEXT = {**TINY, "vocab_size": 8, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+SQUARE = {"size": {"height": 32, "width": 32}}
+CROPPED = {"size": {"shortest_edge": 36}, "crop_size": {"height": 32, "width": 32}}
+MODELS = {
+    "Siglip": ({"vision_config": VISION, "text_config": TEXT}, "Siglip", SQUARE),
+    "CLIP": ({"vision_config": VISION, "text_config": TEXT}, "CLIP", CROPPED),
+    "Dinov2": (VISION, "Bit", CROPPED),
+    "ViT": (VISION, "ViT", SQUARE),
+    "ResNet": (
+        {"embedding_size": 4, "hidden_sizes": [16], "depths": [1]},
+        "ConvNext",
+        {"size": CROPPED["size"]},
+    ),
+}
+
+
+def save_model(kind, folder, seed=0):
+    config, processor, sizes = MODELS[kind]
+    with seeded(seed):
+        model = getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(**config))
+    model.save_pretrained(folder)
+    getattr(transformers, f"{processor}ImageProcessorPil")(**sizes).save_pretrained(folder)
+    return model.eval()
+
+
+def clock(path, offset=0):
+    """Twenty seconds in which the brightness is ten times the second, plus `offset`."""
+    write_video(path, (np.full((32, 48, 3), 10 * (n // 2) + offset, np.uint8) for n in range(40)), rate=2)
+    return Video(path.stem, "", "train", (Step(0, 2, 5), Step(1, 6, 15)), video_file=path)
+
+
+@pytest.fixture
+def observer(tmp_path):
+    save_model("Dinov2", tmp_path / "model")
+    return Observer(Cache(tmp_path / "cache"), CPU, frame_encoder=str(tmp_path / "model"))
+
+
+@pytest.fixture
+def glimpses(tmp_path):
+    videos = [clock(tmp_path / "a.mp4"), clock(tmp_path / "b.mp4", 4)]
+    return [Glimpse(video, step, goal) for video in videos for step in (0, 1) for goal in (False, True)]
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """Grows by one for each frame that is encoded."""
+    calls, original = [], frame_encoders.FrameEncoder._forward
+    monkeypatch.setattr(frame_encoders.FrameEncoder, "_forward", lambda *a: calls.append(1) or original(*a))
+    return calls
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_each_family_gives_its_own_pooled_vector(tmp_path, kind):
+    model = save_model(kind, tmp_path)
+    frame = np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8)
+    encoder = load_frame_encoder(str(tmp_path), CPU)
+    pixels = encoder.processor(images=Image.fromarray(frame), return_tensors="pt")
+    expected = getattr(model, "vision_model", model)(**pixels).pooler_output.flatten().detach()
+    np.testing.assert_allclose(next(encoder.encode([frame])), expected, atol=1e-5)
+
+    small = load_frame_encoder(str(tmp_path), Hardware(dtype=torch.bfloat16), 16)
+    assert small.processor(images=Image.fromarray(frame), **small.resizing).pixel_values[0].shape == (
+        3,
+        16,
+        16,
+    )
+    vector = next(small.encode([frame]))
+    assert vector.shape == (16,) and vector.dtype == np.float32
+
+
+def test_a_text_model_is_refused(tmp_path):
+    transformers.BertConfig(**TINY).save_pretrained(tmp_path)
+    with pytest.raises(LapError, match="is not an image model"):
+        load_frame_encoder(str(tmp_path), CPU)
+
+
+def test_each_needed_second_is_encoded_once(observer, glimpses, encoded, monkeypatch):
+    clips = observer.observe(glimpses)
+    assert len(encoded) == 2 * len({1, 2, 3, 4, 5, 6, 7, 14, 15, 16})
+    frames = read_frames(glimpses[0].video.video_file, [14.5, 15.5, 16.5])
+    assert np.array_equal(
+        clips.features[3], list(load_frame_encoder(observer.frame_encoder, CPU).encode(frames))
+    )
+    monkeypatch.setattr(observations, "load_frame_encoder", None)  # A warm cache loads no model.
+    middles = replace(observer, frames_per_glimpse=1).observe(glimpses)
+    assert torch.equal(middles.features[:, 0], clips.features[:, 1])
+
+
+def test_frames_stay_inside_their_glimpse(observer, glimpses, encoded):
+    clips = replace(observer, encode=False).observe(glimpses)
+    assert clips.features.shape == (8, 3, 0) and not encoded
+    assert set(np.round(clips.frames[3](50).mean(axis=(1, 2, 3)) / 10)) == {14, 15, 16}
+    assert len({reader.key for reader in clips.frames}) == 8
+
+
+def test_no_change_gets_stale_features(observer, glimpses, tmp_path):
+    seen = [observer.observe(glimpses[:1]).features]
+    seen.append(replace(observer, frame_size=16).observe(glimpses[:1]).features)
+    seen.append(replace(observer, hardware=Hardware(dtype=torch.bfloat16)).observe(glimpses[:1]).features)
+    save_model("Dinov2", tmp_path / "model", seed=1)
+    seen.append(observer.observe(glimpses[:1]).features)
+    clock(tmp_path / "a.mp4", 40)
+    seen.append(observer.observe(glimpses[:1]).features)
+    assert len({features.numpy().tobytes() for features in seen}) == 5
+
+
+def test_a_large_files_digest_is_remembered_until_it_changes(tmp_path, monkeypatch):
+    path, cache = tmp_path / "large.mp4", Cache(tmp_path / "cache")
+    path.write_bytes(bytes(2**22))
+    first = frame_cache.content_key(path, cache)
+    with monkeypatch.context() as patch:
+        patch.setattr(frame_cache, "file_digest", None)
+        assert frame_cache.content_key(path, cache) == first
+    path.write_bytes(bytes(2**22) + b"more")
+    assert frame_cache.content_key(path, cache) != first
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_killed_process_is_resumed(tmp_path, monkeypatch, capsys):
+    (video := tmp_path / "a.mp4").write_bytes(b"pictures")
+    wanted, cache, asked = {video: range(10)}, Cache(tmp_path / "cache"), []
+    monkeypatch.setattr(frame_cache, "SAVE_SECONDS", 0)
+
+    def encode(path, moments):
+        for moment in moments:
+            if moment == 6 and child == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            asked.append(moment)
+            yield np.float32([moment])
+
+    if (child := os.fork()) == 0:
+        try:
+            frame_cache.cached_features(wanted, encode, "key", cache)
+        finally:
+            os._exit(1)
+    assert os.WTERMSIG(os.waitpid(child, 0)[1]) == signal.SIGKILL
+    assert frame_cache.cached_features(wanted, encode, "key", cache)[video] == {n: [n] for n in range(10)}
+    assert asked == [6, 7, 8, 9]
+    assert "Resuming the frame encoding at frame 6 of 10" in capsys.readouterr().err
+
+
+def test_an_interrupted_or_cut_off_cache_ends_with_the_same_bits(
+    observer, glimpses, tmp_path, monkeypatch, capsys
+):
+    unbroken = replace(observer, cache=Cache(tmp_path / "other")).observe(glimpses).features
+    assert "Resuming" not in capsys.readouterr().err
+    calls, original = [], frame_encoders.FrameEncoder._forward
+
+    def interrupted(*arguments):
+        calls.append(1)
+        if len(calls) == 14:
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    monkeypatch.setattr(frame_cache, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(frame_encoders.FrameEncoder, "_forward", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        observer.observe(glimpses)
+    assert torch.equal(observer.observe(glimpses).features, unbroken)
+    assert "Resuming the frame encoding at frame 13 of 20" in capsys.readouterr().err
+    for store in observer.cache.root.rglob("*.safetensors"):
+        store.write_bytes(store.read_bytes()[:-20])
+    assert torch.equal(observer.observe(glimpses).features, unbroken)
+
+
+def test_two_runs_divide_the_videos_between_them(tmp_path):
+    wanted, asked, results, both_busy = {}, [], [], threading.Barrier(2, timeout=20)
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+        wanted[tmp_path / name] = [1, 2]
+    first_is_busy = threading.Event()
+
+    def encode(path, moments):
+        first_is_busy.set()
+        both_busy.wait()
+        asked.append(path.name)
+        return [np.float32([ord(path.name) + moment]) for moment in moments]
+
+    def run():
+        results.append(frame_cache.cached_features(wanted, encode, "key", Cache(tmp_path / "cache")))
+
+    other = threading.Thread(target=run)
+    other.start()
+    first_is_busy.wait(20)
+    run()
+    other.join()
+    assert sorted(asked) == ["a", "b"]
+    assert results == 2 * [{tmp_path / "a": {1: [98], 2: [99]}, tmp_path / "b": {1: [99], 2: [100]}}]
+
+
+def test_s3d_is_asked_for_whole_seconds(observer, glimpses, monkeypatch):
+    network = SimpleNamespace(encode_seconds=lambda path, seconds: np.float32(seconds)[:, None])
+    monkeypatch.setattr("lap_nb.data.s3d.load_s3d_encoder", lambda *_, **__: network)
+    clips = replace(observer, frame_encoder="milnce:weights").observe(glimpses[3:4])
+    assert clips.features.flatten().tolist() == [14, 15, 16]
+
+
+def test_step_vectors_do_not_tell_a_start_from_a_goal(observer):
+    video = Video("a", "", "test", (Step(0, 0, 1), Step(1, 1, 2)), step_features=np.eye(2, dtype="f4"))
+    clips = observer.observe([Glimpse(video, 1, True), Glimpse(video, 0, False)])
+    assert clips.features.tolist() == [[[0, 1]], [[1, 0]]] and not clips.is_goal.any()
+
+
+def test_inputs_to_a_plan(observer, glimpses, tmp_path):
+    def features(source, is_goal=False, width=16, observer=observer):
+        return observer.observe_input(source, is_goal=is_goal, rows=3, width=width).features[0]
+
+    video = replace(glimpses[0].video, steps=(Step(0, 1, 18),))
+    start, goal = observer.observe([Glimpse(video, 0, False), Glimpse(video, 0, True)]).features
+    assert torch.equal(features(str(video.video_file)), start)
+    assert torch.equal(features(video.video_file, is_goal=True), goal)
+    Image.fromarray(read_frames(video.video_file, [1.5])[0]).save(tmp_path / "still.PNG")
+    assert torch.equal(features(tmp_path / "still.PNG"), start[[1, 1, 1]])
+    np.save(tmp_path / "flat.npy", start.flatten().numpy())
+    assert torch.equal(features(tmp_path / "flat.npy"), start)
+
+    (tmp_path / "broken.jpg").write_bytes(b"not a picture")
+    for message, arguments in {
+        "is not a file": (tmp_path / "absent.mp4",),
+        "not a readable image": (tmp_path / "broken.jpg",),
+        "the run needs 512": (video.video_file, False, 512),
+        "NaN": (np.full((3, 16), np.nan),),
+        "reads pixels": (start.numpy(), False, 0),
+        "ready-made features": (video.video_file, False, 16, replace(observer, frame_encoder="")),
+    }.items():
+        with pytest.raises(LapError, match=message):
+            features(*arguments)
+
+
+def test_the_demo_is_drawn_the_same_after_an_interruption(tmp_path, capsys):
+    files = [video.video_file for video in demo_dataset(Cache(tmp_path), videos_per_task=3).videos]
+    content = files[-1].read_bytes()
+    files[-1].unlink()
+    (files[0].parent / "stage.json").unlink()
+    demo_dataset(Cache(tmp_path), videos_per_task=3)
+    assert files[-1].read_bytes() == content
+    assert "Resuming the demo videos at video 8 of 9" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not REAL.is_dir(), reason="needs the real data")
+def test_three_second_windows_of_real_features(tmp_path):
+    dataset = read_benchmark("captaincook4d", REAL / "captaincook4d", per_second=True)
+    glimpses = [Glimpse(video, 1, is_goal) for video in dataset.videos for is_goal in (False, True)]
+    clips = Observer(Cache(tmp_path), CPU).observe(glimpses)
+    assert clips.features.shape == (86, 3, 768) and clips.features.dtype == torch.float32
+    for index, video in enumerate(dataset.videos[:5]):
+        second = max(int(video.steps[1].start), 1)
+        expected = np.load(video.feature_file)["features"][second - 1 : second + 2]
+        assert np.array_equal(clips.features[2 * index], expected)
