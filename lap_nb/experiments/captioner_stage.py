@@ -78,13 +78,13 @@ def build_captioner(config: Mapping[str, Any]) -> Captioner:
 def captioner_schedule(settings: Settings, clips: int) -> Schedule:
     """The captioner's schedule for `clips` training clips."""
     epoch = clips / settings.captioner_batch
-    usual = min(max(30 * epoch, 250), max(1500, 4 * epoch))
+    usual = min(max(20 * epoch, 200), max(1500, 4 * epoch))
     steps = math.ceil(settings.captioner_epochs * epoch if settings.captioner_epochs else usual)
     basics = (steps, settings.captioner_batch, settings.captioner_lr)
     if settings.decay == "none":
         recipe = Schedule(*basics, cosine=False, weight_decay=0.01)
     else:
-        recipe = Schedule(*basics, warmup_steps=steps // 15, weight_decay=0.05, clip_norm=1.0)
+        recipe = Schedule(*basics, warmup_steps=steps // 10, weight_decay=0.05, clip_norm=1.0)
     return run_schedule(recipe, settings, steps=settings.captioner_steps)
 
 

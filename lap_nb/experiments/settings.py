@@ -97,7 +97,7 @@ class _Captioner(_Group):
     captioner_epochs: Rate | None = Field(None, description="Passes over the training clips.")
     captioner_steps: Whole | None = Field(None, description="Training steps; overrides the epochs.")
     captioner_batch: Count = Field(64, description="Clips in a batch.")
-    captioner_lr: Rate = Field(3e-3, description="The peak learning rate.")
+    captioner_lr: Rate = Field(1.5e-3, description="The peak learning rate.")
     feature_noise: Amount = Field(2.0, description="Training noise, in deviations within a class.")
     fork_weight: Rate = Field(4.0, description="The loss weight of tokens that tell descriptions apart.")
     captioner_frames: Count = Field(4, description="Frames a clip, for LaViLa or a video LLM.")
