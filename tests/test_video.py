@@ -20,6 +20,11 @@ KINDS = [
 ]
 
 
+def test_mpg_frames_are_found_as_nearly_as_its_sparse_timestamps_allow(tmp_path):
+    path, wanted = write(tmp_path / "a.mpg", "mpeg2video", range(100)), list(range(95, 0, -10))
+    assert numbers(read_frames(path, [n / 10 for n in wanted])) == pytest.approx(wanted, abs=2)
+
+
 def numbered(number):
     """A picture of eight stripes that spell `number` in binary, which survives compression."""
     stripes = np.repeat(np.unpackbits(np.uint8(number)) * 255, 8)

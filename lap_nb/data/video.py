@@ -19,8 +19,8 @@ from ..core.errors import LapError, first_line
 from ..core.files import atomic_path
 
 # %% ../../nbs/data/20_video.ipynb #842302db
-VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v")
-_CONTAINERS = {"format_whitelist": "mov,matroska,avi,mpegts,flv", "protocol_whitelist": "file"}
+VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v", ".mpg")
+_CONTAINERS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv", "protocol_whitelist": "file"}
 
 
 def _broken(path: Path, cause: str) -> LapError:
