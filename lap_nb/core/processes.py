@@ -6,8 +6,10 @@
 __all__ = ['Team', 'current_team']
 
 # %% ../../nbs/core/07_processes.ipynb #ddc4e930
+import atexit
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -16,7 +18,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .errors import LapError
+
 # %% ../../nbs/core/07_processes.ipynb #590b8d2d
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(sign in str(error).lower() for sign in ("connection", "broken pipe", "remote process")):
+            raise
+        remedy = (
+            "Another process stopped; see its message. The same command continues from the last checkpoint."
+        )
+        raise LapError("the team of processes", "lost its connection", remedy) from error
+
+
 @dataclass(frozen=True)
 class Team:
     """This process's `rank` among `size` processes."""
@@ -36,13 +53,40 @@ class Team:
             return value
         from accelerate.utils import broadcast_object_list
 
-        return broadcast_object_list([value])[0]
+        with _talking():
+            return broadcast_object_list([value])[0]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Everyone's `value`, in order of rank."""
+        if self.size == 1:
+            return [value]
+        from accelerate.utils import gather_object
+
+        with _talking():
+            return gather_object([value])
 
     def add_up(self, tensors: Iterable[Tensor]) -> None:
-        """Replace each tensor by its sum over the team."""
-        if self.size > 1:
-            for tensor in tensors:
-                tensor.copy_(self.accelerator.reduce(tensor.to(self.accelerator.device), "sum"))
+        """Replace each tensor by its sum over the team. Everyone must pass the same shapes."""
+        for bucket in _buckets(tensors) if self.size > 1 else ():
+            flat = torch.cat([tensor.flatten() for tensor in bucket]).to(self.accelerator.device)
+            with _talking():
+                sums = self.accelerator.reduce(flat, "sum").split([tensor.numel() for tensor in bucket])
+            for tensor, total in zip(bucket, sums, strict=True):
+                tensor.copy_(total.view_as(tensor))
+
+
+def _buckets(tensors: Iterable[Tensor], numbers: int = 2**24) -> Iterator[list[Tensor]]:
+    """Runs of tensors to send together, since each message has a fixed cost."""
+    bucket: list[Tensor] = []
+    held = 0
+    for tensor in tensors:
+        if bucket and held + tensor.numel() > numbers:
+            yield bucket
+            bucket, held = [], 0
+        bucket.append(tensor)
+        held += tensor.numel()
+    if bucket:
+        yield bucket
 
 
 @cache
@@ -57,4 +101,5 @@ def current_team() -> Team:
     accelerator = Accelerator(
         cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[patience]
     )
+    atexit.register(accelerator.state.destroy_process_group)
     return Team(accelerator.process_index, accelerator.num_processes, accelerator)

@@ -47,12 +47,17 @@ def cached_records(
     with locked(folder.with_suffix(".lock"), f"the {name}"):
         records = _read_blocks(folder)
         missing = [position for position, key in enumerate(keys) if key not in records]
-        if 0 < len(missing) < len(keys):
+        # Knowing some items already is usual, so a marker tells an interrupted request from a new one.
+        marker = folder / f"{fingerprint(sorted(keys))}.started"
+        if marker.exists():
             say(f"Resuming the {name} at clip {len(keys) - len(missing)} of {len(keys)}")
+        elif missing:
+            write_text(marker, "")
         for first in progress(range(0, len(missing), block_size), f"Computing {name}"):
             positions = missing[first : first + block_size]
             block = dict(zip((keys[position] for position in positions), compute(positions), strict=True))
             document = {"format": "lap_nb.records", "version": 1, "records": block}
             write_text(folder / f"{fingerprint(block)}.json", json.dumps(document))
             records |= block
+        marker.unlink(missing_ok=True)
     return [records[key] for key in keys]

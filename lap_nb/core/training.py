@@ -6,14 +6,16 @@
 __all__ = ['Loss', 'CHECKPOINT_SECONDS', 'memory_advice', 'train']
 
 # %% ../../nbs/core/11_training.ipynb #5f814f01
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from .cache import CHECKPOINT
 from .checkpoints import TrainingState, load_checkpoint, save_checkpoint
 from .device import CPU, Hardware, seeded
 from .errors import LapError, first_line
@@ -27,9 +29,23 @@ from .weights import save_weights
 Loss = Callable[[Tensor, int], Mapping[str, Tensor]]
 
 
+def _pool(state: TrainingState, terms: dict[str, float], team: Team) -> dict[str, float]:
+    """Add up the team's gradients and loss terms. A shard need not have touched every weight or term."""
+    reports = team.gather((terms, [n for n, weight in enumerate(state.weights) if weight.grad is not None]))
+    gradients = []
+    for number in sorted({number for _, touched in reports for number in touched}):
+        weight = state.weights[number]
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        gradients.append(weight.grad)
+    team.add_up(gradients)
+    names = dict.fromkeys(name for theirs, _ in reports for name in theirs)
+    return {name: sum(theirs.get(name, 0.0) for theirs, _ in reports) for name in names}
+
+
 def _gather_gradients(
     state: TrainingState, loss: Loss, examples: int, hardware: Hardware, team: Team
-) -> dict[str, Tensor]:
+) -> dict[str, float]:
     """Leave the whole batch's gradient on the weights, and return the loss terms."""
     schedule = state.schedule
     batch = schedule.batch(state.step, examples)
@@ -40,15 +56,15 @@ def _gather_gradients(
             terms = loss(shards[number], state.step)
         terms = {name: term.float() * (len(shards[number]) / len(batch)) for name, term in terms.items()}
         state.scaler.scale(torch.stack(list(terms.values())).sum()).backward()
-        totals = {name: totals.get(name, 0) + term.detach() for name, term in terms.items()}
-    team.add_up([*totals.values(), *(weight.grad for weight in state.weights if weight.grad is not None)])
-    return totals
+        totals |= {name: totals.get(name, 0) + term.detach() for name, term in terms.items()}
+    values = {name: total.item() for name, total in totals.items()}
+    return _pool(state, values, team) if team.size > 1 else values
 
 # %% ../../nbs/core/11_training.ipynb #e0137517
-def _check_finite(terms: Mapping[str, float], name: str, step: int) -> None:
-    if not all(abs(value) < float("inf") for value in terms.values()):
+def _check_finite(values: Iterable[float], name: str, step: int, what: str = "the loss") -> None:
+    if not all(map(math.isfinite, values)):
         remedy = "Lower its learning rate, set precision=fp32, or look for extreme values in the features."
-        raise LapError(f"training the {name}", f"the loss became NaN or infinite at step {step}", remedy)
+        raise LapError(f"training the {name}", f"{what} became NaN or infinite at step {step}", remedy)
 
 
 @contextmanager
@@ -69,6 +85,12 @@ def memory_advice(work: str) -> Iterator[None]:
 CHECKPOINT_SECONDS = 30.0
 
 
+def _checkpoint_is_due(seconds: float, epochs: float, cost: float) -> bool:
+    """Whether to save after `seconds` and `epochs` of unsaved work, if the last save took `cost` seconds."""
+    affordable, overdue = seconds >= 20 * cost, seconds + cost >= 2 * CHECKPOINT_SECONDS and epochs >= 1
+    return seconds >= CHECKPOINT_SECONDS and (affordable or overdue or not CHECKPOINT_SECONDS)
+
+
 def _resume(state: TrainingState, checkpoint: Path, name: str) -> None:
     if checkpoint.exists():
         try:
@@ -77,34 +99,36 @@ def _resume(state: TrainingState, checkpoint: Path, name: str) -> None:
         except LapError as damage:
             say(f"Training the {name} from the start. {damage.source} {damage.cause}.")
 
-
-@contextmanager
-def _curves(
-    folder: Path | None, name: str, first_step: int
-) -> Iterator[Callable[[int, dict[str, float]], None]]:
+# %% ../../nbs/core/11_training.ipynb #a60071ff
+def _curves(folder: Path | None, name: str, first_step: int) -> Callable[[int, dict[str, float]], None]:
     """A function that logs a step's loss terms for TensorBoard, if there is a folder to log to."""
     if folder is None:
-        yield lambda step, terms: None
-        return
-    from tensorboard.compat.proto.event_pb2 import Event
+        return lambda step, terms: None
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     # Written in this thread: SummaryWriter's own thread hangs or dies unseen when the disk is full.
     path = folder / f"events.out.tfevents.{first_step:08}"
 
+    def write(**fields: object) -> None:
+        try:
+            with path.open("ab") as file:
+                RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        except OSError as error:
+            raise cannot_write(path, error) from error
+
     def log(step: int, terms: dict[str, float]) -> None:
         values = [Summary.Value(tag=f"{name}/{term}", simple_value=value) for term, value in terms.items()]
-        event = Event(wall_time=time.time(), step=step, summary=Summary(value=values))
-        RecordWriter(file).write(event.SerializeToString())
+        write(step=step, summary=Summary(value=values))
 
-    try:
-        with path.open("wb", buffering=0) as file:
-            yield log
-    except OSError as error:
-        raise cannot_write(path, error) from error
+    for superseded in [other for other in folder.glob("events.out.tfevents.*") if other >= path]:
+        superseded.unlink()
+    write(file_version="brain.Event:2")
+    write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+    return log
 
-# %% ../../nbs/core/11_training.ipynb #b8d1c9a9
+# %% ../../nbs/core/11_training.ipynb #bd4ba257
 def train(
     model: nn.Module,
     loss: Loss,
@@ -126,20 +150,24 @@ def train(
     with memory_advice(f"training the {name}"):
         state = TrainingState(model.to(hardware.device).train(), schedule, hardware)
         if folder:
-            _resume(state, folder / "checkpoint.safetensors", name)
-        saved_at, steps = time.monotonic(), range(state.step, schedule.steps)
-        with _curves(output, name, state.step) as log:
-            for step in progress(steps, f"Training the {name}", total=schedule.steps, done=state.step):
-                terms = _gather_gradients(state, loss, examples, hardware, team)
-                history.append({term: value.item() for term, value in terms.items()})
-                _check_finite(history[-1], name, step)
-                state.advance()
-                if step % max(1, schedule.steps // 1000) == 0:
-                    log(step, history[-1])
-                if output and time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
-                    save_checkpoint(state, output / "checkpoint.safetensors")
-                    saved_at = time.monotonic()
+            _resume(state, folder / CHECKPOINT, name)
+        if len(set(team.gather(state.step))) > 1:
+            raise LapError(folder, "differs between the processes", "Put the cache on a shared file system.")
+        log, steps = _curves(output, name, state.step), range(state.step, schedule.steps)
+        saved_at, saved_step, cost = time.monotonic(), state.step, 0.0
+        for step in progress(steps, f"Training the {name}", total=schedule.steps, done=state.step):
+            history.append(_gather_gradients(state, loss, examples, hardware, team))
+            _check_finite(history[-1].values(), name, step)
+            state.advance()
+            if step % max(1, schedule.steps // 1000) == 0:
+                log(step, history[-1])
+            now, epochs = time.monotonic(), (state.step - saved_step) * schedule.batch_size / examples
+            if output and _checkpoint_is_due(now - saved_at, epochs, cost):
+                save_checkpoint(state, output / CHECKPOINT)
+                saved_at, saved_step, cost = time.monotonic(), state.step, time.monotonic() - now
     state.finish()
+    # No loss follows the last update to show that it went wrong.
+    _check_finite((weight.detach().sum().item() for weight in state.weights), name, state.step, "the weights")
     if output:
         save_weights(model, output)
     return history

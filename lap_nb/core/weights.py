@@ -19,7 +19,14 @@ from .files import atomic_path
 # %% ../../nbs/core/03_weights.ipynb #71457e9c
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Write named tensors atomically, from any device."""
-    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    copies, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        # safetensors refuses tensors that share memory. Copying all of them would double a large checkpoint.
+        storage = tensor.untyped_storage()
+        shared = storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes
+        copies[name] = tensor.clone() if shared else tensor
+        seen.add(storage.data_ptr())
     with atomic_path(path) as temporary:
         try:
             save_file(copies, temporary)

@@ -15,7 +15,9 @@ from typing import Any
 from ..captioning.base import Captions
 from ..core.cache import seal
 from ..core.errors import LapError
-from ..core.files import cannot_write, write_document, write_text
+from ..core.files import atomic_path, cannot_write, write_document, write_text
+from ..core.fingerprints import fingerprint
+from ..core.progress import say
 from .run_folder import Run
 from .settings import Settings
 
@@ -23,12 +25,19 @@ from .settings import Settings
 def changed_settings(run: Run, settings: Settings) -> list[str]:
     """How `settings` differ from those of the finished `run`."""
     stored, ours = run.metrics["settings"], settings.model_dump(mode="json", exclude={"data", "cache"})
-    theirs = {name: stored.get(name, Settings.model_fields[name].default) for name in ours}
+    theirs = Settings(dataset=settings.dataset).model_dump(mode="json") | stored
     return [
         f"{name} was {theirs[name]!r} and is now {ours[name]!r}"
         for name in ours
         if ours[name] != theirs[name]
     ]
+
+
+def _mark_started(folder: Path, identity: str) -> None:
+    marker = folder / ".started"
+    if marker.is_file() and marker.read_bytes() == identity.encode():
+        say(f"Resuming the run in {folder} at its first unfinished stage")
+    write_text(marker, identity)
 
 
 def check_destination(folder: Path, settings: Settings, fingerprints: Mapping[str, str]) -> bool:
@@ -39,6 +48,10 @@ def check_destination(folder: Path, settings: Settings, fingerprints: Mapping[st
         taken = [name for name in ours if (folder / name).exists()]
         if taken and not (folder / ".unfinished").exists():
             raise LapError(folder, f"already has a {taken[0]} that is not from lap_nb", remedy)
+        if folder.is_dir():
+            _mark_started(
+                folder, fingerprint(settings.model_dump(exclude={"data", "cache"}), dict(fingerprints))
+            )
         return False
     run = Run(folder)
     changes = changed_settings(run, settings)
@@ -65,6 +78,11 @@ def _captions_document(captions: Captions) -> dict[str, Any]:
     return {"clips": [{"texts": texts, "nll": nll} for texts, nll in clips], "windows": windows}
 
 # %% ../../nbs/experiments/15_saving.ipynb #95363966
+def _copy(source: str, target: str) -> None:
+    with atomic_path(Path(target)) as temporary:
+        shutil.copyfile(source, temporary)
+
+
 def save_run(
     folder: Path,
     metrics: Mapping[str, Any],
@@ -74,13 +92,15 @@ def save_run(
     parts: Mapping[str, Path] | None = None,
 ) -> Run:
     """Write a run into `folder`, with a copy of the stage folders `parts`."""
+    if (folder / ".unfinished").exists():
+        say(f"Resuming at the last step, which is saving the run in {folder}")
     write_text(folder / ".unfinished", "")
     try:
-        for stale in ("metrics.json", "captions.json"):
-            (folder / stale).unlink(missing_ok=True)
+        for stale in (folder / "metrics.json", folder / "captions.json", *folder.glob(".tmp-*.json*")):
+            stale.unlink(missing_ok=True)
         shutil.rmtree(folder / "model", ignore_errors=True)
         for name, part in (parts or {}).items():
-            shutil.copytree(part, folder / "model" / name)
+            shutil.copytree(part, folder / "model" / name, copy_function=_copy)
     except OSError as error:
         raise cannot_write(folder, error) from error
     if parts:
@@ -90,5 +110,6 @@ def save_run(
     if captions:
         write_document(folder / "captions.json", "captions", _captions_document(captions))
     write_document(folder / "metrics.json", "run", metrics)
-    (folder / ".unfinished").unlink()
+    for marker in (".unfinished", ".started"):
+        (folder / marker).unlink(missing_ok=True)
     return Run(folder)
