@@ -14,13 +14,20 @@ from torch import Tensor
 
 from ..core.discriminant import Discriminant
 from ..data.clips import Clips
-from .captioner_stage import TrainedCaptioner, captioner_stage
+from .captioner_stage import TrainedCaptioner
 from .lap import Lap
 from .method import Prediction
 from .model_stages import read_tensors, tensor_stage
 from .training_data import TrainingData
-from ..planning.marginal import fit_evidence_weights, likely_pairs, plan_over_pairs
+from lap_nb.planning.marginal import (
+    calibrate_plans,
+    fit_evidence_weights,
+    fit_plan_calibration,
+    likely_pairs,
+    plan_over_pairs,
+)
 from ..planning.pair_prior import learn_pair_prior
+from ..planning.proposals import Proposals
 
 # %% ../../nbs/experiments/08_lap_marginal.ipynb #d5ffe912
 def fit_prototypes(clips: Clips, actions: Tensor, choices: int) -> dict[str, Tensor]:
@@ -59,13 +66,19 @@ def _evidence(captioner: TrainedCaptioner, prototypes: dict[str, Tensor] | None,
     return torch.stack(sources, -1)
 
 
-def _weights_stage(data: TrainingData, *, fused: bool) -> Path:
-    captioner = TrainedCaptioner(captioner_stage(data), data.hardware, data.cache)
+def _calibration_stage(data: TrainingData, *, fused: bool) -> Path:
+    lap = Lap(data.settings, data.hardware)
+    lap.fit(data)
     prototypes = read_tensors(_prototypes_stage(data)) if fused else None
-    (starts, goals), ends = data.ends("val"), data.plans("val")[:, [0, -1]]
-    start, goal = _evidence(captioner, prototypes, starts + goals).chunk(2)
-    inputs = (start, goal, read_tensors(_prior_stage(data))["log_prior"], ends)
-    return tensor_stage(data, "calibration", inputs, lambda: {"weights": fit_evidence_weights(*inputs)})
+    (starts, goals), truths = data.ends("val"), data.plans("val")
+    start, goal = _evidence(lap.captioner, prototypes, starts + goals).chunk(2)
+    evidence = (start, goal, read_tensors(_prior_stage(data))["log_prior"], truths[:, [0, -1]])
+    proposals = lap.plan_between(truths[:, [0, -1]], fix_ends=True)
+
+    def fit() -> dict[str, Tensor]:
+        return {"weights": fit_evidence_weights(*evidence), "line": fit_plan_calibration(proposals, truths)}
+
+    return tensor_stage(data, "calibration", [evidence, proposals, truths], fit)
 
 # %% ../../nbs/experiments/08_lap_marginal.ipynb #82a66972
 class LapMarginal(Lap):
@@ -75,21 +88,24 @@ class LapMarginal(Lap):
 
     def stages(self, data: TrainingData) -> dict[str, Path]:
         parts = super().stages(data) | {"prior": _prior_stage(data)}
-        parts["calibration"] = _weights_stage(data.for_choosing(), fused=self.fused)
+        parts["calibration"] = _calibration_stage(data.for_choosing(), fused=self.fused)
         return parts | ({"prototypes": _prototypes_stage(data)} if self.fused else {})
 
     def load(self, parts: dict[str, Path]) -> None:
         super().load(parts)
         self.log_prior = read_tensors(parts["prior"])["log_prior"]
-        self.weights = read_tensors(parts["calibration"])["weights"]
+        self.calibration = read_tensors(parts["calibration"])
         self.prototypes = read_tensors(parts["prototypes"]) if self.fused else None
 
     def plan(self, starts: Clips, goals: Clips) -> Prediction:
-        start, goal = (_evidence(self.captioner, self.prototypes, starts + goals) @ self.weights).chunk(2)
+        evidence = _evidence(self.captioner, self.prototypes, starts + goals) @ self.calibration["weights"]
+        start, goal = evidence.chunk(2)
         pairs, probabilities = likely_pairs(start, goal, self.log_prior, self.settings.pairs)
-        proposals = plan_over_pairs(
-            pairs, probabilities, lambda ends: self.plan_between(ends, fix_ends=True), self.settings.top_plans
-        )
+
+        def propose(ends: Tensor) -> Proposals:
+            return calibrate_plans(self.plan_between(ends, fix_ends=True), self.calibration["line"])
+
+        proposals = plan_over_pairs(pairs, probabilities, propose, self.settings.top_plans)
         return Prediction(proposals, pairs[:, 0], probabilities[:, :1].expand(-1, 2))
 
 
