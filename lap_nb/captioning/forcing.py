@@ -9,7 +9,6 @@ __all__ = ['teacher_probability', 'Discriminator', 'adversarial_loss']
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from .base import Forcing
 
@@ -24,7 +23,10 @@ class Discriminator(nn.Module):
 
     def __init__(self, text_width: int, memory_width: int) -> None:
         super().__init__()
-        self.text_encoder = nn.LSTM(text_width, 64, batch_first=True)
+        self.narrow = nn.Sequential(
+            nn.LayerNorm(text_width, elementwise_affine=False), nn.Linear(text_width, 64)
+        )
+        self.text_encoder = nn.LSTM(64, 64, batch_first=True)
         self.vision_encoder = nn.LSTM(memory_width, 64, batch_first=True)
         self.widen = nn.Linear(64, 128)
         self.attention = nn.MultiheadAttention(128, 8, kdim=64, vdim=64, batch_first=True)
@@ -32,14 +34,15 @@ class Discriminator(nn.Module):
 
     def forward(self, states: Tensor, lengths: list[int], memory: Tensor) -> Tensor:
         """`states` (tokens, text_width) holds captions of `lengths` end to end, one for each clip."""
-        padded = pad_sequence(list(functional.layer_norm(states, states.shape[1:]).split(lengths)), True)
+        counts = torch.tensor(lengths, device=states.device)[:, None]
+        present = torch.arange(max(lengths), device=states.device) < counts
+        narrowed = self.narrow(states)  # Before padding, which would triple the work.
+        padded = narrowed.new_zeros(*present.shape, 64).index_put((present,), narrowed)
         # LSTMs lack a reduced-precision kernel on some hardware, and these are tiny.
         with torch.autocast(states.device.type, enabled=False):
             text, vision = self.text_encoder(padded.float())[0], self.vision_encoder(memory.float())[0]
         text = self.widen(text)
         joined = text + self.attention(text, vision, vision, need_weights=False)[0]
-        counts = torch.tensor(lengths, device=states.device)[:, None]
-        present = torch.arange(padded.shape[1], device=states.device) < counts
         return self.classifier((joined * present[..., None]).sum(1) / counts)[:, 0]
 
 # %% ../../nbs/captioning/09_forcing.ipynb #6751155f
