@@ -125,7 +125,9 @@ class TrainedCaptioner:
             if self.cache is None:
                 found = compute(distinct)
             else:
-                inputs, size = [self.folder.name, options], 128 if self.config["kind"] == "gated" else 4
+                # By the weights too: on a GPU, training again does not give quite the same ones.
+                inputs = [self.folder.name, self.folder / "weights.safetensors", options]
+                size = 128 if self.config["kind"] == "gated" else 4
                 keys = distinct.keys()
                 found = cached_records(
                     self.cache, name, inputs, keys, lambda rows: compute(distinct[rows]), block_size=size
