@@ -1,0 +1,45 @@
+"""Every notebook runs, and `lap_nb/` is exactly what the notebooks export."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+
+
+def modules(root):
+    paths = (path for path in (root / "lap_nb").rglob("*.py") if path.name != "_modidx.py")
+    sources = {path.relative_to(root).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+    return {name: source for name, source in sources.items() if source.strip()}
+
+
+def test_the_package_is_in_step_with_the_notebooks(tmp_path):
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=tmp_path, check=True)
+    exported, committed = modules(tmp_path), modules(ROOT)
+    stale = sorted(name for name in exported | committed if exported.get(name) != committed.get(name))
+    assert len(exported) > 100
+    assert not stale, "Run `make export`, and delete any module whose notebook is gone"
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.relative_to(ROOT / "nbs").as_posix())
+def test_notebook(path, tmp_path_factory, monkeypatch):
+    from nbdev.test import test_nb as run_notebook
+
+    # Several notebooks run the demo, and all workers share one cache for it.
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if base.name.startswith("popen-") else base
+    monkeypatch.setenv("LAP_NB_CACHE", str(shared / "notebook-cache"))
+    passed, _ = run_notebook(path, force_flags=["slow"], do_print=True)
+    assert passed
+
+
+def test_the_run_notebook_keeps_its_parameters_tag():
+    cells = json.loads((ROOT / "nbs/run.ipynb").read_text(encoding="utf-8"))["cells"]
+    assert sum("parameters" in cell["metadata"].get("tags", []) for cell in cells) == 1
