@@ -61,7 +61,7 @@ def _missing(entries: Sequence[Entry]) -> list[str]:
     causes: dict[tuple[str, str], list[str]] = {}
     for entry in entries:
         for gap in entry["gaps"]:
-            part = f" (only {'; '.join(gap['parts'])})" if entry["files"] and not entry["kept"] else ""
+            part = f" (lacks {'; '.join(gap['parts'])})" if entry["files"] and not entry["kept"] else ""
             causes.setdefault((gap["why"], gap["command"]), []).append(
                 f"- {markdown_text(entry['title'] + part)}"
             )

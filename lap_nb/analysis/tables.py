@@ -9,13 +9,13 @@ __all__ = ['Estimate', 'markdown_text', 'latex_text', 'Table']
 import csv
 import re
 from dataclasses import dataclass
-from html import escape
 from io import StringIO
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from ..core.display import html_table
 from ..core.files import write_text
 
 # %% ../../nbs/analysis/01_tables.ipynb #3c513f2a
@@ -127,12 +127,5 @@ class Table:
         return self.markdown()
 
     def _repr_html_(self) -> str:
-        head, *body = ([escape(cell) for cell in row] for row in self._rows())
-        rows = [
-            f"<tr><th>{'</th><th>'.join(head)}</th></tr>",
-            *(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in body),
-        ]
-        title, notes = escape(f"{self.title}. {self.source}."), escape(" ".join(self.notes))
-        # The two classes stop Jupyter from reading dollar signs as mathematics.
-        content = f"<b>{title}</b><table>{''.join(rows)}</table><small>{notes}</small>"
-        return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
+        head, *body = self._rows()
+        return html_table(f"{self.title}. {self.source}.", head, body, " ".join(self.notes))

@@ -42,6 +42,7 @@ def theme() -> Iterator[None]:
         "font.family": ["DejaVu Sans", *sorted({*_WIDER_FONTS} & {*get_font_names()})],
         "font.size": 8, "axes.labelsize": 8, "axes.titlesize": 8, "legend.fontsize": 7,
         "xtick.labelsize": 7, "ytick.labelsize": 7, "lines.markersize": 4, "legend.frameon": False,
+        "legend.title_fontsize": 7,
         "axes.spines.top": False, "axes.spines.right": False, "grid.color": "0.92",
         "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
         "text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42,
@@ -66,19 +67,17 @@ def add_caption(figure: Figure, title: str, notes: Sequence[str]) -> None:
 
 # %% ../../nbs/analysis/00_theme.ipynb #d4d48094
 def png_bytes(figure: Figure, dpi: int) -> bytes:
-    """The figure as a small PNG."""
+    """The figure as a small PNG, to store in a notebook."""
     full, small = BytesIO(), BytesIO()
     figure.savefig(full, format="png", dpi=dpi)
-    Image.open(full).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(
-        small, "png", optimize=True
-    )
+    Image.open(full).convert("RGB").quantize(256, Image.Quantize.MEDIANCUT).save(small, "png", optimize=True)
     return small.getvalue()
 
 
 def save_figure(figure: Figure, folder: Path, name: str) -> list[str]:
     """Write `name.png` and `name.pdf` in `folder`, and return those file names."""
     with atomic_path(folder / f"{name}.png") as temporary:
-        temporary.write_bytes(png_bytes(figure, dpi=200))
+        figure.savefig(temporary, dpi=200)
     with atomic_path(folder / f"{name}.pdf") as temporary:
         figure.savefig(temporary, dpi=200, metadata={"CreationDate": None})
     return [f"{name}.png", f"{name}.pdf"]
