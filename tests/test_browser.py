@@ -169,6 +169,7 @@ def test_the_explorer_and_the_graph_review_in_jupyterlab(page, lab, tiny, tmp_pa
     cells = [
         "import lap_nb\nlap_nb.explore()",
         "lap_nb.review_graphs('demo', out='graphs.json', demo_videos=3)",
+        f"from lap_nb.data.dataset import *\nDataset('d', (), (Video('v', {AWKWARD!r}, 'train', ()),))",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
@@ -177,3 +178,4 @@ def test_the_explorer_and_the_graph_review_in_jupyterlab(page, lab, tiny, tmp_pa
     run_notebook(page, lab)
     use_explorer(page)
     use_review(page, tmp_path / "graphs.json")
+    expect(page.locator(".jp-Cell").nth(2).locator("td").first).to_have_text(AWKWARD.strip())

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..captioning.rouge import rouge_scores
+from ..core.display import without_maths
 from ..core.errors import LapError, first_line
 from ..experiments.run_folder import Run
 from ..experiments.settings import Settings
@@ -42,7 +43,7 @@ STYLE = """<style>
 
 def boxed(content: str) -> str:
     """`content` with the explorer's styles, and out of MathJax's reach."""
-    return f'<div class="lap-panel tex2jax_ignore mathjax_ignore">{content}</div>'
+    return without_maths(f'<div class="lap-panel">{content}</div>')
 
 
 def tag(name: str, text: object, kind: str = "") -> str:

@@ -8,12 +8,13 @@ __all__ = ['Split', 'Action', 'Step', 'Video', 'Dataset']
 # %% ../../nbs/data/00_dataset.ipynb #53994be6
 from collections import Counter
 from dataclasses import dataclass, field
-from html import escape
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ..core.display import html_table
 
 # %% ../../nbs/data/00_dataset.ipynb #c0317f88
 Split = Literal["train", "val", "test"]
@@ -72,6 +73,5 @@ class Dataset:
 
     def _repr_html_(self) -> str:
         counts = Counter(video.task for video in self.videos)
-        rows = "".join(f"<tr><td>{escape(task)}</td><td>{n}</td></tr>" for task, n in counts.most_common(25))
-        more = f"<p>and {len(counts) - 25} more tasks</p>" if len(counts) > 25 else ""
-        return f"<b>{escape(repr(self))}</b><table><tr><th>Task</th><th>Videos</th></tr>{rows}</table>{more}"
+        more = f"and {len(counts) - 25} more tasks" if len(counts) > 25 else ""
+        return html_table(repr(self), ["Task", "Videos"], counts.most_common(25), more)

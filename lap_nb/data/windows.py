@@ -9,8 +9,8 @@ __all__ = ['SHORT_VIDEOS', 'OBSERVATION_SETTINGS', 'Window', 'make_windows', 'gl
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from html import escape
 
+from ..core.display import html_table
 from ..core.errors import LapError, suggest
 from .dataset import Step, Video
 
@@ -45,11 +45,9 @@ class Window:
         for position, index in enumerate(self.steps):
             step = self.video.steps[index]
             label = "padding" if index in self.steps[position + 1 :] else index
-            seconds = f"{step.start:g} to {step.end:g}"
-            rows.append(f"<tr><td>{label}</td><td>{step.action}</td><td>{seconds}</td></tr>")
-        title = escape(f"{self.video.name} ({self.video.task})" if self.video.task else self.video.name)
-        header = "<tr><th>Step</th><th>Action</th><th>Seconds</th></tr>"
-        return f"<b>{title}</b><table>{header}{''.join(rows)}</table>"
+            rows.append((label, step.action, f"{step.start:g} to {step.end:g}"))
+        title = f"{self.video.name} ({self.video.task})" if self.video.task else self.video.name
+        return html_table(title, ["Step", "Action", "Seconds"], rows)
 
 # %% ../../nbs/data/02_windows.ipynb #863b5eee
 SHORT_VIDEOS = ("pad", "drop")

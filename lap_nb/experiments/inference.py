@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from ..core.cache import SEAL, verify
 from ..core.device import choose_hardware
+from ..core.display import without_maths
 from ..core.errors import LapError
 from ..core.fingerprints import file_digest
 from .catalogue import find_method, needs_features
@@ -63,7 +64,7 @@ class Plans:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        return f"<pre>{escape(repr(self))}</pre>"
+        return without_maths(f"<pre>{escape(repr(self))}</pre>")
 
 # %% ../../nbs/experiments/17_inference.ipynb #ff022280
 def load_method(run: Run, device: str = "auto") -> StagedMethod:

@@ -9,10 +9,10 @@ __all__ = ['LABELS', 'metric_rows', 'metric_lines', 'read_lines', 'Run', 'open_r
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from html import escape
 from pathlib import Path
 from typing import Any
 
+from ..core.display import html_table
 from ..core.errors import LapError, first_line
 from ..core.files import read_document
 
@@ -121,11 +121,9 @@ class Run:
         return "\n".join([self.title, *metric_lines(self.metrics), *self._remarks()])
 
     def _repr_html_(self) -> str:
-        rows = "".join(
-            f"<tr><td>{'</td><td>'.join(map(escape, row))}</td></tr>" for row in metric_rows(self.metrics)
+        return html_table(
+            self.title, ["", "%", "95% interval"], metric_rows(self.metrics), " ".join(self._remarks())
         )
-        table = f"<table><tr><th></th><th>%</th><th>95% interval</th></tr>{rows}</table>"
-        return f"<b>{escape(self.title)}</b>{table}<p>{escape(' '.join(self._remarks()))}</p>"
 
 
 def open_run(folder: str | Path) -> Run:

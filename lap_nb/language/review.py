@@ -46,7 +46,7 @@ def _state_editor(side: str, picture: widgets.HTML, boxes: dict[str, widgets.Tex
 def _text_box(name: str) -> widgets.Text:
     if "." in name:
         return widgets.Text(
-            placeholder=("subject", "relation", "object")[int(name[-1])], layout={"width": "33%"}
+            placeholder=("subject", "relation", "object")[int(name[-1])], layout={"width": "31%"}
         )
     return widgets.Text(description=name.title(), layout={"width": "896px", "max_width": "98%"})
 
