@@ -49,11 +49,8 @@ class FeatureReader(nn.Module):
         rows = self.discriminant(clips.features.to(self.places.device))
         if self.training:
             rows = rows + self.noise * self.discriminant.spread * torch.randn_like(rows[:, :1])
-        rows = functional.normalize(torch.cat([rows.mean(1, keepdim=True), rows], 1), dim=-1)
-        start, goal = (
-            (rows @ functional.normalize(self.discriminant.prototypes).T).unflatten(2, (-1, 2)).unbind(3)
-        )
-        cosines = torch.where(clips.is_goal.to(rows.device)[:, None, None], goal, start)
+        rows = torch.cat([rows.mean(1, keepdim=True), rows], 1)
+        cosines = self.discriminant.action_cosines(rows, clips.is_goal.to(rows.device)[:, None])
         tokens = functional.normalize((SHARPNESS * cosines).softmax(-1), dim=-1) @ self.recalled
         pooled = self.pooler((tokens[:, 1:] + self.places).reshape(len(rows), -1, MEMORY_WIDTH))
         return functional.layer_norm(tokens[:, 0].view_as(pooled) + pooled, [MEMORY_WIDTH])

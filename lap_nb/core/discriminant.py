@@ -51,6 +51,11 @@ class Discriminant(nn.Module):
         with torch.autocast(features.device.type, enabled=False):  # Whitening magnifies rounding errors.
             return (features - self.centre) @ self.projection
 
-    def similarities(self, features: Tensor) -> Tensor:
-        """The cosine between each of `features` (clips, width) and each class's prototype."""
-        return functional.normalize(self(features)) @ functional.normalize(self.prototypes).T
+    def cosines(self, projected: Tensor) -> Tensor:
+        """The cosine (..., classes) between `projected` features (..., axes) and each prototype."""
+        return functional.normalize(projected, dim=-1) @ functional.normalize(self.prototypes).T
+
+    def action_cosines(self, projected: Tensor, is_goal: Tensor) -> Tensor:
+        """As `cosines`, but (..., actions), where class `2 * action` is its start and the next its end."""
+        as_start, as_goal = self.cosines(projected).unflatten(-1, (-1, 2)).unbind(-1)
+        return torch.where(is_goal[..., None], as_goal, as_start)

@@ -68,8 +68,8 @@ class HsrMethod(StagedMethod):
             Hsr(config, states).fit(starts, goals, plans, tasks, schedule, self.hardware, place)
 
         stored = {"config": asdict(config), "state_changes": [state_changes(graph) for graph in graphs]}
-        inputs = [config, folder.name, (starts + goals).keys(), plans, tasks, schedule]
-        return {"states": folder, "hsr": trained_stage(data, "HSR planner", stored, inputs, fit)}
+        key = [config, folder.name, (starts + goals).keys(), plans, tasks, schedule]
+        return {"states": folder, "hsr": trained_stage(data, "HSR planner", stored, key, fit)}
 
     def load(self, parts: dict[str, Path]) -> None:
         stored = read_part(parts["hsr"])

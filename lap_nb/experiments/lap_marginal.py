@@ -41,8 +41,7 @@ def visual_evidence(state: dict[str, Tensor], clips: Clips) -> Tensor:
     """A score (clips, actions) from the features alone."""
     discriminant = Discriminant(len(state["centre"]), len(state["prototypes"]))
     discriminant.load_state_dict(state)
-    similarities = discriminant.similarities(clips.features.mean(1)).unflatten(1, (-1, 2))
-    return 10 * similarities[torch.arange(len(clips)), :, clips.is_goal.long()]
+    return 10 * discriminant.action_cosines(discriminant(clips.features.mean(1)), clips.is_goal)
 
 # %% ../../nbs/experiments/08_lap_marginal.ipynb #85093b65
 def _prior_stage(data: TrainingData) -> Path:

@@ -44,8 +44,7 @@ class HsrConfig:
     heads: int = 4
     layers: int = 1  # In the Q-Former, and again in the step decoder.
     dropout: float = 0.1
-    noise: float = 1.8  # Added to the whitened features in training.
-    shrinkage: float = 0.2
+    noise: float = 1.8  # In training, in deviations within an action.
     states: str = "graph"  # Or "sentences", or "none".
     use_qa: bool = True
     alignment_weight: float = 0.1
@@ -61,10 +60,8 @@ class HsrConfig:
         for name, bound in least.items():
             if not getattr(self, name) >= bound:
                 raise LapError(f"HSR's {name}", f"is {getattr(self, name)}", f"Make it at least {bound}.")
-        if not (self.shrinkage > 0 and self.dropout < 1):
-            raise LapError(
-                "HSR's settings", "are out of range", "Keep shrinkage above 0 and dropout below 1."
-            )
+        if not self.dropout < 1:
+            raise LapError("HSR's dropout", f"is {self.dropout}", "Keep it below 1.")
         if self.width % self.heads:
             raise LapError(
                 f"HSR's width {self.width}", "cannot be split evenly", f"Use a multiple of {self.heads}."
@@ -101,9 +98,7 @@ class Hsr(nn.Module):
                 "the embedded states", cause, "Use the graphs and text encoder of the training run."
             )
         self.config, self.states, width = config, states, config.width
-        self.glimpses = GlimpseEncoder(
-            config.actions, config.feature_width, width, config.noise, config.shrinkage
-        )
+        self.glimpses = GlimpseEncoder(config.actions, config.feature_width, width, config.noise)
         self.state_encoder = StateEncoder(states, width, config.states, config.use_qa)
         self.qformer = QFormer(config.horizon, width, config.heads, config.layers)
         self.alignment = Alignment(width, config.matching_windows, config.mask_same_plan)
