@@ -1,0 +1,33 @@
+PYTHON ?= python3
+DATASET ?= captaincook4d
+DATA ?= data/$(DATASET)
+BIN := .venv/bin
+
+.PHONY: demo test lint export lab figures
+
+demo: .venv/ready
+	$(BIN)/lap-nb run --dataset demo --out runs/demo
+
+# One thread for each of two workers is faster than two threads for one.
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy lap_nb
+
+export: .venv/ready
+	$(BIN)/ruff format nbs tests
+	$(BIN)/nbdev-export
+
+lab: .venv/ready
+	$(BIN)/jupyter lab nbs/tour.ipynb
+
+figures: .venv/ready
+	$(BIN)/lap-nb figures --dataset "$(DATASET)" --data "$(DATA)" --out "figures/$(DATASET)"
+
+.venv/ready: settings.ini setup.py constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev,vlm]"
+	touch $@
