@@ -137,7 +137,7 @@ def run_on_slurm(
     """Yield each job's outcome as it ends. `options` are from `slurm_options`; logs go to `folder`."""
     import submitit
 
-    chosen = ({"array_parallelism": at_once} if at_once else {}) | dict(options)
+    chosen: dict[str, Any] = ({"array_parallelism": at_once} if at_once else {}) | dict(options)
     cluster, requeues = chosen.pop("cluster"), chosen.pop("max_num_timeout", 20)
     if cluster == "slurm" and "gres" not in chosen and any(job.get("device") != "cpu" for job in jobs):
         chosen.setdefault("gpus_per_node", 1)

@@ -61,7 +61,7 @@ def _kernel_class(private: Path, environment: Mapping[str, str], stop: Event | N
         def kernel_spec(self) -> KernelSpec:
             return KernelSpec(argv=command, language="python", env=dict(environment))
 
-        async def start_kernel(self, **options: Any) -> None:
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
             self.connection_file = str(private / "kernel.json")
             if os.name == "posix" and len(os.fsencode(private)) < 80:  # A socket's path has about 100 bytes.
                 self.transport, self.ip = "ipc", str(private / "kernel")

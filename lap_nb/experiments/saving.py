@@ -25,7 +25,7 @@ from .settings import Settings
 def changed_settings(run: Run, settings: Settings) -> list[str]:
     """How `settings` differ from those of the finished `run`."""
     stored, ours = run.metrics["settings"], settings.model_dump(mode="json", exclude={"data", "cache"})
-    theirs = Settings(dataset=settings.dataset).model_dump(mode="json") | stored
+    theirs = Settings.model_validate({"dataset": settings.dataset}).model_dump(mode="json") | stored
     return [
         f"{name} was {theirs[name]!r} and is now {ours[name]!r}"
         for name in ours

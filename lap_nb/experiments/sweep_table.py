@@ -42,13 +42,16 @@ def pooled_interval(scores: Scores, videos: Sequence[str]) -> tuple[float, float
 Row = dict[str, Any]
 _ALWAYS = ("dataset", "method", "horizon", "preset", "evaluate_on")
 _SHOWN = ("sr", "macc", "msiou", "start_accuracy", "goal_accuracy")
+_METRICS = (*_SHOWN, "macc_order_free", "top5_sr")
+_COLUMNS = [f"{name}{part}" for name in _METRICS for part in ("", "_low", "_high")]
+_BLANK: Row = dict.fromkeys(["windows", *_COLUMNS, "sr_seed_sd", "caveats"])
 
 
 def _figures(runs: Sequence[Run]) -> Row:
     scores = [record_scores(run.predictions) for run in runs]
     videos = [record["video"] for record in runs[0].predictions]
     row: Row = {"windows": len(videos)}
-    for name in scores[0]:
+    for name in _METRICS:
         values = np.stack([one[name] for one in scores])
         low, high = pooled_interval(values, videos)
         row |= {name: float(values.mean()), f"{name}_low": low, f"{name}_high": high}
@@ -68,7 +71,9 @@ def table_rows(points: Sequence[Point], runs: Mapping[str, Run], varied: Sequenc
         row = {name: getattr(settings, name) for name in columns}
         row["uses_test_labels"] = find_method(settings.method).uses_test_labels
         row["synthetic"] = done[0].metrics["synthetic"] if done else settings.dataset == "demo"
-        row |= {"seeds": len(done), "failed": len(group) - len(done)} | (_figures(done) if done else {})
+        row |= (
+            {"seeds": len(done), "failed": len(group) - len(done)} | _BLANK | (_figures(done) if done else {})
+        )
         rows.append(row | {"runs": " ".join(run.folder.name for run in done)})
     return rows
 
@@ -86,7 +91,7 @@ def _markdown_cell(value: Any) -> str:
 def as_csv(rows: Sequence[Row]) -> str:
     """Every column, unrounded."""
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(max(rows, key=len)))
+    writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()
     writer.writerows({name: _csv_cell(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
@@ -102,14 +107,14 @@ def as_markdown(rows: Sequence[Row]) -> str:
         cells["method"] += " (uses test labels)" if row["uses_test_labels"] else ""
         cells["seeds"] = f"{row['seeds']}" + (f" ({row['failed']} failed)" if row["failed"] else "")
         figures = [
-            f"{row[n]:.1f} ({row[f'{n}_low']:.1f} to {row[f'{n}_high']:.1f})" if n in row else ""
+            f"{row[n]:.1f} ({row[f'{n}_low']:.1f} to {row[f'{n}_high']:.1f})" if row["seeds"] else ""
             for n in _SHOWN
         ]
         lines.append([*cells.values(), *figures])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     table = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]
-    caveats = dict.fromkeys(f"- {row['dataset']}: {row['caveats']}" for row in rows if row.get("caveats"))
+    caveats = dict.fromkeys(f"- {row['dataset']}: {row['caveats']}" for row in rows if row["caveats"])
     return (
         "\n".join([*table, "", "Means in percent, with 95% intervals over seeds and videos.", *caveats])
         + "\n"

@@ -134,11 +134,8 @@ def sweep(
 # %% ../../nbs/experiments/34_sweeps.ipynb #187908f2
 def _values(text: str) -> list[str]:
     with suppress(OSError):
-        if (
-            Path(text.removeprefix("lavila:").removeprefix("milnce:").removeprefix("hub:"))
-            .expanduser()
-            .exists()
-        ):
+        place = text.removeprefix("lavila:").removeprefix("milnce:").removeprefix("hub:")
+        if place and Path(place).expanduser().exists():
             return [text]
     return [value.strip() for value in text.split(",") if value.strip()]
 
