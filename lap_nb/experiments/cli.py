@@ -49,7 +49,12 @@ def _command(
 def _add_training(parsers: Any) -> None:
     run = _command(parsers, "run", "Train and score one method on one dataset.", [*_HELP])
     sweep = _command(
-        parsers, "sweep", "Run a grid of settings; each flag takes several values.", [*_HELP], nargs="+"
+        parsers,
+        "sweep",
+        "Run a grid of settings; each flag takes several values.",
+        [*_HELP],
+        nargs="+",
+        action="extend",
     )
     sweep.add_argument(
         "--grid", action="extend", nargs="+", default=[], metavar="NAME=A,B", help="vary any setting"

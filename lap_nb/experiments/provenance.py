@@ -25,6 +25,7 @@ from ..data.frame_cache import content_key
 from .hsr import graphs_file
 from .presets import MODEL_SETTINGS
 from .settings import Settings
+from ..language.entries import ASSETS
 
 # %% ../../nbs/experiments/14_provenance.ipynb #ee7b2c8c
 def _processor() -> str:
@@ -60,9 +61,10 @@ def data_fingerprint(dataset: Dataset, settings: Settings) -> str:
 
 
 def files_fingerprint(settings: Settings) -> str:
-    """A digest of the descriptions, graphs and local models that the settings name."""
+    """A digest of the descriptions, graphs and local models that the settings lead to."""
     graphs = graphs_file(settings) if settings.method == "hsr" else None
     named = [getattr(settings, name) for name in MODEL_SETTINGS] + [str(graphs or "")]
     if Path(settings.descriptions).is_absolute():
         named.append(settings.descriptions)
-    return fingerprint([model_identity(name) for name in named])
+    shipped = sorted(ASSETS.glob(f"*/{settings.dataset}*.json"))
+    return fingerprint([model_identity(name) for name in named], shipped)
