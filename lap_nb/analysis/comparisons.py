@@ -104,9 +104,12 @@ def comparison_plot(frame: pd.DataFrame) -> Figure:
             right.text(
                 0, row, "reference", ha="center", va="center", size=6, bbox={"color": "white", "pad": 1}
             )
-    left.margins(x=0.12)
     right.update_datalim([(-1, 0), (1, 0)])  # Or runs that tie would get an axis in hundredths.
     right.margins(x=0.12)
-    left.set(xlabel="Success rate (%)", ylim=(len(rows) - 0.4, -0.6), xlim=(0, None))
+    left.set(
+        xlabel="Success rate (%)",
+        ylim=(len(rows) - 0.4, -0.6),
+        xlim=(0, 1.15 * max(1, *(cell.high for cell in frame["SR"]))),
+    )
     right.set(xlabel="Paired difference (points)")
     return figure

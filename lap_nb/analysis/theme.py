@@ -17,6 +17,7 @@ import matplotlib
 import seaborn
 from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
+from matplotlib.rcsetup import cycler
 from PIL import Image
 
 from ..core.files import atomic_path
@@ -44,7 +45,7 @@ def theme() -> Iterator[None]:
         "xtick.labelsize": 7, "ytick.labelsize": 7, "lines.markersize": 4, "legend.frameon": False,
         "legend.title_fontsize": 7,
         "axes.spines.top": False, "axes.spines.right": False, "grid.color": "0.92",
-        "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+        "axes.prop_cycle": cycler(color=COLOURS),
         "text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42,
     }  # fmt: skip
     with matplotlib.rc_context(seaborn.axes_style("whitegrid") | seaborn.plotting_context("paper") | ours):
