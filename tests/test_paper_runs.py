@@ -7,7 +7,10 @@ import lap_nb
 from lap_nb.data.demo import DEMO_ACTIONS
 from lap_nb.experiments.cli import main
 
-QUICK = "demo_videos=3 frame_size=32 captioner_steps=2 captioner_batch=3 captions=2 planner_steps=2 planner_width=32"
+QUICK = (
+    "demo_videos=3 frame_size=32 captioner_steps=2 captioner_batch=3 captions=2"
+    " planner_steps=2 planner_width=32"
+)
 
 
 @pytest.fixture(scope="module")

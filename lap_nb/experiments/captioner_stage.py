@@ -93,7 +93,7 @@ def captioner_stage(data: TrainingData) -> Path:
     settings, (clips, actions) = data.settings, data.steps()
     config = _describe(settings, clips) | {"descriptions": data.descriptions}
     schedule, forcing = captioner_schedule(settings, len(clips)), Forcing("teacher")
-    if settings.forcing == "professor" and config["kind"] != "hub":
+    if settings.forcing == "professor":
         forcing = Forcing(**settings.model_dump(include={*asdict(forcing)}))
     models = [model_identity(settings.captioner), model_identity(settings.decoder)]
     inputs = [config, models, clips.keys(), actions, schedule, forcing]

@@ -78,6 +78,8 @@ def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         captioner, planner = _paper_values(given.get("dataset"))
         defaults |= captioner | planner | {"gate_every": 1, "feature_noise": 0, "frames_per_glimpse": 3}
         defaults["shards"] = 1 if kind == "gated" else 3
+    if kind == "hub":
+        defaults["forcing"] = "teacher"  # Professor forcing needs the gated decoder.
     if "captioner_epochs" in given:
         defaults["captioner_steps"] = None
     return defaults

@@ -94,9 +94,7 @@ def _experiment(method: Method, dataset: Dataset, out: Path, fingerprints: dict[
     if swaps and settings.preset == "paper":
         say("This is not the paper's exact configuration:\n  " + "\n  ".join(swaps))
     elif swaps:
-        say(
-            f"The {settings.preset} preset swaps the paper's models or schedules; metrics.json lists the swaps."
-        )
+        say(f"The {settings.preset} preset departs from the paper's configuration; metrics.json lists how.")
     observer = make_observer(settings, method.hardware, encode=needs_features(type(method), settings))
     data, began = TrainingData(dataset, settings, observer), time.perf_counter()
     with seeded(settings.seed, "fit"):
