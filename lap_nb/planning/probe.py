@@ -6,6 +6,8 @@
 __all__ = ['fit_probe', 'probe_plans']
 
 # %% ../../nbs/planning/12_probe.ipynb #26ededc3
+from collections import Counter
+
 import torch
 from torch import Tensor
 
@@ -34,7 +36,8 @@ def fit_probe(clips: Clips, actions: Tensor, plans: Tensor, classes: int) -> dic
     """A probe, from training `clips` with their `actions` and training `plans` (windows, horizon)."""
     sides = [side for side in (~clips.is_goal, clips.is_goal) if side.any()]
     weights = [_regression(clips.features[side].flatten(1), actions[side], classes) for side in sides]
-    distinct, counts = plans.unique(dim=0, return_counts=True)
+    seen = Counter(map(tuple, plans.tolist()))
+    distinct, counts = torch.tensor([*seen]), torch.tensor([*seen.values()])
     return {"start": weights[0], "goal": weights[-1], "plans": distinct, "counts": counts}
 
 
@@ -47,6 +50,6 @@ def probe_plans(probe: dict[str, Tensor], starts: Clips, goals: Clips, keep: int
     )
     for first, last in zip(start, goal, strict=True):
         scores = probe["counts"].log() + first[plans[:, 0]] + last[plans[:, -1]]
-        best, rows = scores.softmax(0).topk(min(keep, len(plans)))
+        best, rows = (ranked[:keep] for ranked in scores.softmax(0).sort(descending=True, stable=True))
         windows.append(dict(zip(map(tuple, plans[rows].tolist()), best.tolist(), strict=True)))
     return rank_plans(windows, keep)
