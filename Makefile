@@ -25,7 +25,7 @@ lab: .venv/ready
 	$(BIN)/jupyter lab nbs/tour.ipynb
 
 figures: .venv/ready
-	$(BIN)/lap-nb figures --dataset "$(DATASET)" --data "$(DATA)" --out "figures/$(DATASET)"
+	$(BIN)/lap-nb figures --dataset "$(DATASET)" --data "$(DATA)" --out figures
 
 .venv/ready: settings.ini setup.py constraints.txt
 	$(PYTHON) -m venv .venv
