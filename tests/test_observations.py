@@ -111,8 +111,9 @@ def test_each_needed_second_is_encoded_once(observer, glimpses, encoded, monkeyp
         clips.features[3], list(load_frame_encoder(observer.frame_encoder, CPU).encode(frames))
     )
     monkeypatch.setattr(observations, "load_frame_encoder", None)  # A warm cache loads no model.
-    middles = replace(observer, frames_per_glimpse=1).observe(glimpses)
-    assert torch.equal(middles.features[:, 0], clips.features[:, 1])
+    single = replace(observer, frames_per_glimpse=1).observe(glimpses)
+    within_the_step = torch.where(clips.is_goal[:, None], clips.features[:, 0], clips.features[:, 1])
+    assert clips.is_goal.any() and torch.equal(single.features[:, 0], within_the_step)
 
 
 def test_frames_stay_inside_their_glimpse(observer, glimpses, encoded):

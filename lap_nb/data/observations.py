@@ -30,11 +30,11 @@ from lap_nb.data.glimpses import (
     IMAGE_SUFFIXES,
     Seconds,
     fit_features,
-    glimpse_moments,
     glimpse_reader,
     input_seconds,
     read_image,
     read_input_features,
+    row_moments,
     still_reader,
     whole_seconds,
 )
@@ -111,7 +111,7 @@ class Observer:
         lengths = {path: whole_seconds(path) for path in progress(dict.fromkeys(paths), "Opening videos")}
         places = [(p, g.seconds(lengths[p], self.setting)) for p, g in zip(paths, glimpses, strict=True)]
         if features is None:
-            features = _encode(self, places, self.frames_per_glimpse)
+            features = _encode(self, places, is_goal.tolist(), self.frames_per_glimpse)
         return Clips(torch.from_numpy(features), is_goal, _readers(places, self.cache))
 
     def observe_input(
@@ -130,7 +130,7 @@ def _readers(places: Places, cache: Cache) -> tuple[FrameReader, ...]:
     return tuple(glimpse_reader(path, contents[path], seconds) for path, seconds in places)
 
 
-def _encode(observer: Observer, places: Places, rows: int) -> NDArray[np.float32]:
+def _encode(observer: Observer, places: Places, goals: Sequence[bool], rows: int) -> NDArray[np.float32]:
     name, hardware, size = observer.frame_encoder, observer.hardware, observer.frame_size
     is_s3d = name.startswith("milnce:")
     if not name:
@@ -138,7 +138,10 @@ def _encode(observer: Observer, places: Places, rows: int) -> NDArray[np.float32
     if rows < 1 or size < 0:
         raise LapError("frames_per_glimpse or frame_size", "is too small", "Use at least 1 and at least 0.")
     unit, s3d = 1000 if is_s3d else 1, None
-    moments = [[m // unit * unit for m in glimpse_moments(seconds, rows)] for _, seconds in places]
+    moments = [
+        [moment // unit * unit for moment in row_moments(seconds, rows, is_goal)]
+        for (_, seconds), is_goal in zip(places, goals, strict=True)
+    ]
     wanted: dict[Path, set[int]] = defaultdict(set)
     for (path, _), some in zip(places, moments, strict=True):
         wanted[path].update(some)
@@ -195,7 +198,7 @@ def _observe_input(
         places = [(given, input_seconds(whole_seconds(given), is_goal))]
         frames = _readers(places, observer.cache)
         if width:
-            features = _encode(observer, places, rows)[0]
+            features = _encode(observer, places, [is_goal], rows)[0]
     if features.shape[1] != width:
         cause = f"is {features.shape[1]} wide when encoded with {name}, and the run needs {width}"
         raise LapError(given, cause, _GIVE_FEATURES)
