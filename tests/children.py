@@ -12,7 +12,10 @@ from tiny import as_arguments
 
 from lap_nb.experiments.cli import main
 
-needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has imported torch")
+needs_fork = [
+    pytest.mark.forks,
+    pytest.mark.skipif(sys.platform != "linux", reason="forks after importing torch"),
+]
 BRIEF = {"captioner_steps": 8, "planner_steps": 12, "hsr_steps": 6, "captions": 3}
 
 
@@ -43,7 +46,7 @@ class Child:
 
     def wait(self):
         """The exit status and everything that was printed."""
-        self.process.join(600)
+        self.process.join(180)
         if self.process.is_alive():
             self.process.kill()
             pytest.fail("The run hangs")

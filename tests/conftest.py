@@ -16,3 +16,8 @@ def tiny(tmp_path_factory):
     write_dataset(folder / "data")
     write_text_models(folder)
     return tiny_options(folder)
+
+
+def pytest_collection_modifyitems(items):
+    # A fork can deadlock once other tests have started native thread pools, such as UMAP's and FFmpeg's.
+    items.sort(key=lambda item: not item.get_closest_marker("forks"))

@@ -145,6 +145,7 @@ def test_a_large_files_digest_is_remembered_until_it_changes(tmp_path, monkeypat
     assert frame_cache.content_key(path, cache) != first
 
 
+@pytest.mark.forks
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_killed_process_is_resumed(tmp_path, monkeypatch, capsys):

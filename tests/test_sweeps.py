@@ -14,6 +14,9 @@ import cloudpickle
 import nbformat
 import pytest
 
+# It closes all log handlers on import. Under capsys, absl's handler would then close pytest's stream.
+import submitit  # noqa: F401
+
 import lap_nb
 from lap_nb.experiments import launching
 from lap_nb.experiments.cli import main
