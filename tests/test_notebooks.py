@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -36,7 +37,9 @@ def test_notebook(path, tmp_path_factory, monkeypatch):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if base.name.startswith("popen-") else base
     monkeypatch.setenv("LAP_NB_CACHE", str(shared / "notebook-cache"))
+    on_interrupt = signal.getsignal(signal.SIGINT)
     passed, _ = run_notebook(path, force_flags=["slow"], do_print=True)
+    signal.signal(signal.SIGINT, on_interrupt)  # nbdev leaves a handler that would end this process.
     assert passed
 
 
