@@ -16,6 +16,7 @@ from lap_nb.core.cache import Cache
 from lap_nb.core.errors import LapError
 from lap_nb.data.dataset import Action, Dataset, Step, Video
 from lap_nb.data.video import write_video
+from lap_nb.experiments.cli import main
 from lap_nb.language import endpoint
 from lap_nb.language.describe import write_descriptions
 from lap_nb.language.descriptions import describe_actions
@@ -228,3 +229,19 @@ def test_local_models_return_only_their_reply(tmp_path, kind):
     if kind == "decoder":
         with pytest.raises(LapError, match="reads at most 16 tokens"):
             local(["question " * 20])
+
+
+def test_the_commands_write_beside_a_custom_dataset(server, tmp_path):
+    rows = [
+        f"{video},{split},{action},{n},{n + 1}"
+        for video, split in (("a", "train"), ("b", "test"))
+        for n, action in enumerate(["add leaves", "boil water"])
+    ]
+    (tmp_path / "steps.csv").write_text("\n".join(["video,split,action,start,end", *rows]))
+    server.script = [GOOD, graph_of("leaves"), graph_of("water")]
+    for command in ("describe", "graphs"):
+        options = ["--dataset", "custom", "--data", str(tmp_path), "--model", "m", "--endpoint", server.url]
+        assert main([command, *options]) == 0
+    written = DESCRIPTIONS.read(tmp_path / "descriptions.json")
+    assert written[1]["description"] == "Spoon dry tea into the pot."
+    assert GRAPHS.read(tmp_path / "graphs.json")[1]["after"][0] == ["water", "in", "pot"]
