@@ -41,9 +41,6 @@ class NothingToShow(Exception):
     """None of an exhibit's runs could be had; the reasons are already recorded."""
 
 # %% ../../nbs/analysis/05_exhibits.ipynb #4a67b6cd
-_WHOLE_STEP = "An observation is a whole step's mean, which says more than the paper's three seconds."
-
-
 @dataclass(eq=False)
 class Exhibit:
     """At most one `figure` and one `frame` on one question, with the runs `used` and the `gaps`."""
@@ -113,7 +110,7 @@ class Exhibit:
         notes += ["These are not the paper's exact models and schedules."] * any(
             each["swaps"] for each in metrics
         )
-        notes += [_WHOLE_STEP] * (dataset.videos[0].step_features is not None)
+        notes += dataset.caveats
         notes += [caveat for each in metrics for caveat in each["caveats"]]
         if flagged := sorted({each["settings"]["method"] for each in metrics if each["uses_test_labels"]}):
             notes.append(f"Uses test labels: {', '.join(flagged)}.")

@@ -136,9 +136,7 @@ class Study:
                 "This captioner reads pixels, and the dataset's folder has no video files (see docs/data.md)."
             )
             raise Missing(why, self.command(data="FOLDER_WITH_VIDEOS", captioners="lavila:FILE,hub:NAME"))
-        if not any(
-            v.feature_file or v.video_file or v.step_features is not None for v in self.dataset.videos
-        ):
+        if not self.dataset.has_pictures:
             why = "The dataset's folder has annotations but no features or videos (see docs/data.md)."
             raise Missing(why, self.command(features="FOLDER_OF_FEATURES"))
 

@@ -61,6 +61,18 @@ class Dataset:
     synthetic: bool = False
     notes: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def has_pictures(self) -> bool:
+        """Whether there is anything to observe, and not only labels."""
+        return any(v.feature_file or v.video_file or v.step_features is not None for v in self.videos)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What must be said beside any figure that comes from observing this dataset."""
+        if self.videos[0].step_features is None:
+            return []
+        return ["An observation is a whole step's mean, which says more than the paper's three seconds."]
+
     def split(self, name: Split) -> tuple[Video, ...]:
         """The videos of one split."""
         return tuple(video for video in self.videos if video.split == name)

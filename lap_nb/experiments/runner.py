@@ -63,11 +63,7 @@ def _swaps(method: Method, dataset: Dataset) -> list[str]:
 
 
 def _caveats(method: Method, dataset: Dataset) -> list[str]:
-    caveats = []
-    if method.needs_clips and dataset.videos[0].step_features is not None:
-        caveats.append(
-            "An observation is a whole step's mean, which says more than the paper's three seconds."
-        )
+    caveats = dataset.caveats if method.needs_clips else []
     if method.settings.preset == "smoke":
         caveats.append("The smoke preset only proves the wiring; its figures mean nothing.")
     return caveats
@@ -79,8 +75,7 @@ def _blind_success(data: TrainingData, windows: Sequence[Window]) -> float:
 
 
 def _check_pictures(method: Method, dataset: Dataset) -> None:
-    pictures = (v.feature_file or v.video_file or v.step_features is not None for v in dataset.videos)
-    if method.needs_clips and not any(pictures):
+    if method.needs_clips and not dataset.has_pictures:
         cause = f"has labels but no features or videos, which {method.settings.method} needs"
         raise LapError(
             method.settings.data, cause, "Add them as docs/data.md says, or use --method lap-oracle."
