@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../nbs/main.ipynb #36e36236
-from .experiments.cli import main
+from .cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -10,7 +10,7 @@ import pytest
 import torch
 from tiny import as_arguments
 
-from lap_nb.experiments.cli import main
+from lap_nb.cli.main import main
 
 needs_fork = [
     pytest.mark.forks,
@@ -28,7 +28,7 @@ class Child:
         from tensorboard.summary.writer import record_writer  # noqa: F401
         from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer  # noqa: F401
 
-        import lap_nb.experiments.runner  # noqa: F401
+        import lap_nb.runs.runner  # noqa: F401
 
         self.log = tempfile.TemporaryFile("w+", buffering=1)  # noqa: SIM115
         arguments = ["run", "--out", str(out), *as_arguments(options)]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from lap_nb.core.device import seeded
-from lap_nb.data.clips import Clips, FrameReader
+from lap_nb.video.clips import Clips, FrameReader
 
 GPT2_VOCABULARY = 50257
 _WORDS = """add pour cut stir open close put take move turn the a of into from with and to up down left right

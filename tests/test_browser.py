@@ -169,7 +169,7 @@ def test_the_explorer_and_the_graph_review_in_jupyterlab(page, lab, tiny, tmp_pa
     cells = [
         "import lap_nb\nlap_nb.explore()",
         "lap_nb.review_graphs('demo', out='graphs.json', demo_videos=3)",
-        f"from lap_nb.data.dataset import *\nDataset('d', (), (Video('v', {AWKWARD!r}, 'train', ()),))",
+        f"from lap_nb.problem.dataset import *\nDataset('d', (), (Video('v', {AWKWARD!r}, 'train', ()),))",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}

@@ -9,10 +9,10 @@ import pytest
 from tiny import ACTIONS, SECONDS_A_STEP, as_arguments
 
 import lap_nb
-from lap_nb.experiments.catalogue import METHODS
-from lap_nb.experiments.cli import main
-from lap_nb.experiments.notebooks import execute_notebook
-from lap_nb.experiments.settings import settings_table
+from lap_nb.cli.main import main
+from lap_nb.problem.settings import settings_table
+from lap_nb.runs.catalogue import METHODS
+from lap_nb.runs.notebooks import execute_notebook
 
 ROOT = Path(__file__).parents[1]
 

@@ -13,12 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lap_nb.core.errors import LapError
-from lap_nb.data.check import check_folder
-from lap_nb.data.custom import read_custom
-from lap_nb.data.dataset import Step
-from lap_nb.data.sheets import MAX_BYTES, MAX_ROWS
-from lap_nb.data.table import read_table
-from lap_nb.data.video import write_video
+from lap_nb.datasets.check import check_folder
+from lap_nb.datasets.custom import read_custom
+from lap_nb.datasets.sheets import MAX_BYTES, MAX_ROWS
+from lap_nb.datasets.table import read_table
+from lap_nb.problem.dataset import Step
+from lap_nb.video.decoding import write_video
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 HEADER = "video,action,start,end"

@@ -12,15 +12,15 @@ from published_models import write_lavila, write_llava, write_milnce, write_toke
 from tiny import ACTIONS
 
 import lap_nb
+from lap_nb.baselines.pdpp import TaskClassifier
 from lap_nb.core import training
 from lap_nb.core.checkpoints import TrainingState
 from lap_nb.core.device import _best_device, _best_precision, choose_hardware
 from lap_nb.core.weights import load_tensors
-from lap_nb.data import frame_encoders
-from lap_nb.experiments import inference
-from lap_nb.experiments.catalogue import METHODS
-from lap_nb.language import encoders
-from lap_nb.planning.task_classifier import TaskClassifier
+from lap_nb.problem import text_encoders as encoders
+from lap_nb.runs import inference
+from lap_nb.runs.catalogue import METHODS
+from lap_nb.video import frame_encoders
 
 PAPER = {
     "preset": "paper",
@@ -129,7 +129,7 @@ def test_models_that_read_pixels_run_on_a_second_device(models, brief, tmp_path)
 
 
 def test_s3d_runs_on_a_second_device(tmp_path):
-    from lap_nb.data.s3d import load_s3d_encoder
+    from lap_nb.pretrained.s3d import load_s3d_encoder
 
     video, folder = (
         Path(write_filmed(tmp_path)["data"], "videos", "v0.mp4"),

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 import lap_nb
-from lap_nb.analysis import what_if
-from lap_nb.analysis.footage import Footage
-from lap_nb.analysis.what_if import Question, WhatIf, saved_outcome
-from lap_nb.data.video import read_frames
-from lap_nb.experiments import captioner_stage, inference
-from lap_nb.experiments.catalogue import METHODS
+from lap_nb.explorer import what_if
+from lap_nb.explorer.footage import Footage
+from lap_nb.explorer.what_if import Question, WhatIf, saved_outcome
+from lap_nb.lap import captioner_stage
+from lap_nb.runs import inference
+from lap_nb.runs.catalogue import METHODS
+from lap_nb.video.decoding import read_frames
 
 WITH_THRESHOLD = {"lap", "lap-reference"}
 WITHOUT_OVERRIDE = {"probe", "hsr"}

@@ -14,8 +14,8 @@ import lap_nb
 from lap_nb.core import training
 from lap_nb.core.checkpoints import TrainingState
 from lap_nb.core.schedule import Schedule
-from lap_nb.experiments import saving
-from lap_nb.planning.planner import Planner
+from lap_nb.lap.planner import Planner
+from lap_nb.runs import saving
 
 pytestmark = needs_fork
 

@@ -10,7 +10,7 @@ import pytest
 
 from lap_nb.core.errors import LapError
 from lap_nb.core.pickles import load_pickle
-from lap_nb.data.features import feature_shape, read_features
+from lap_nb.video.features import feature_shape, read_features
 
 ROWS = np.random.default_rng(0).normal(size=(70, 512)).astype(np.float32)
 S3D = {"name": "x", "steps_features": -ROWS[:5], "frames_features": ROWS, "steps_ids": np.arange(5)}

@@ -9,9 +9,9 @@ import pytest
 
 from lap_nb.core.errors import LapError
 from lap_nb.core.files import read_document, write_document
-from lap_nb.data.fetch import REGISTRY, fetch_dataset
-from lap_nb.data.layouts import BENCHMARKS
-from lap_nb.data.readers import read_benchmark
+from lap_nb.datasets.fetch import REGISTRY, fetch_dataset
+from lap_nb.datasets.layouts import BENCHMARKS
+from lap_nb.datasets.readers import read_benchmark
 
 DATA = Path(__file__).parents[2] / "shared/data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="needs the published data in ../shared/data")

@@ -15,13 +15,13 @@ import pytest
 from tiny import ACTIONS
 
 import lap_nb
-from lap_nb.analysis import study as study_module
-from lap_nb.analysis.quoted import QUOTED, quoted_table
-from lap_nb.analysis.regenerate import questions, run_cells
-from lap_nb.analysis.report import make_report
-from lap_nb.analysis.study import Missing, Study
-from lap_nb.analysis.tables import Table
-from lap_nb.experiments.cli import main
+from lap_nb.cli.main import main
+from lap_nb.reports import study as study_module
+from lap_nb.reports.quoted import QUOTED, quoted_table
+from lap_nb.reports.regenerate import questions, run_cells
+from lap_nb.reports.report import make_report
+from lap_nb.reports.study import Missing, Study
+from lap_nb.reports.tables import Table
 
 PAPER = Path(__file__).parents[2] / "shared/papers/lap.txt"
 

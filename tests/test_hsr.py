@@ -9,8 +9,8 @@ from lap_nb.core import training
 from lap_nb.core.device import Hardware, seeded
 from lap_nb.core.errors import LapError
 from lap_nb.core.schedule import Schedule
-from lap_nb.data.clips import Clips
-from lap_nb.planning.hsr import Hsr, HsrConfig
+from lap_nb.hsr.model import Hsr, HsrConfig
+from lap_nb.video.clips import Clips
 
 CONFIG = HsrConfig(actions=7, horizon=3, feature_width=5, text_width=8, width=8, heads=2)
 SCHEDULE = Schedule(steps=4, batch_size=12, learning_rate=0.02, shards=2)

@@ -21,7 +21,7 @@ def refuse_the_network(event, arguments):
         raise OSError("There is no network")
 
 sys.addaudithook(refuse_the_network)
-from lap_nb.experiments import cli
+from lap_nb.cli import main as cli
 assert cli.__file__.startswith(os.environ["PYTHONPATH"])
 """
 
@@ -63,7 +63,7 @@ def test_the_wheel_holds_every_module_asset_and_notebook(installed):
     notebooks = {"notebooks" / path for path in files(source / "nbs", "*.ipynb")}
     assert files(installed / "lap_nb") == files(source / "lap_nb") | notebooks
     (metadata,) = installed.glob("*.dist-info")
-    assert "lap-nb = lap_nb.experiments.cli:main" in (metadata / "entry_points.txt").read_text()
+    assert "lap-nb = lap_nb.cli.main:main" in (metadata / "entry_points.txt").read_text()
     assert files(metadata, "LICENSE") and {path.name for path in installed.iterdir()} == {
         "lap_nb",
         metadata.name,

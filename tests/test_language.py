@@ -9,16 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rouge_score.tokenize import tokenize
 
+from lap_nb.authoring.review import GraphReview
 from lap_nb.core.errors import LapError
-from lap_nb.data.dataset import Action, Dataset, Step, Video
-from lap_nb.data.demo import DEMO_ACTIONS
-from lap_nb.data.readers import read_benchmark
-from lap_nb.data.video import write_video
-from lap_nb.language.descriptions import describe_actions, make_distinct
-from lap_nb.language.entries import ASSETS, DESCRIPTIONS, GRAPHS, match_entries, shipped_file
-from lap_nb.language.graphs import graph_problems, load_graphs, parse_graph
-from lap_nb.language.review import GraphReview
-from lap_nb.language.words import words
+from lap_nb.core.words import words
+from lap_nb.datasets.demo import DEMO_ACTIONS
+from lap_nb.datasets.readers import read_benchmark
+from lap_nb.hsr.graphs import graph_problems, load_graphs, parse_graph
+from lap_nb.problem.dataset import Action, Dataset, Step, Video
+from lap_nb.problem.descriptions import describe_actions, make_distinct
+from lap_nb.problem.entries import ASSETS, DESCRIPTIONS, GRAPHS, match_entries, shipped_file
+from lap_nb.video.decoding import write_video
 
 DATA = Path(__file__).parents[2] / "shared/data"
 SIZES = {"niv": 48, "crosstask105": 105, "crosstask133": 133, "coin": 778, "captaincook4d": 350}

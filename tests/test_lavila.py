@@ -4,14 +4,14 @@ from published_models import plain_clips, write_lavila, write_tokenizer
 from safetensors.torch import load_file
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from lap_nb.captioning import lavila
-from lap_nb.captioning.base import CaptionSampling, Forcing
-from lap_nb.captioning.captioner import CaptionerTrainer
-from lap_nb.captioning.lavila import load_narrator
 from lap_nb.core.device import CPU, Hardware, seeded
 from lap_nb.core.errors import LapError
 from lap_nb.core.schedule import Schedule
 from lap_nb.core.weights import load_weights
+from lap_nb.lap import lavila
+from lap_nb.lap.captioner import CaptionerTrainer
+from lap_nb.lap.captions import CaptionSampling, Forcing
+from lap_nb.lap.lavila import load_narrator
 
 DESCRIPTIONS = ["red", "lime", "blue"]
 CLIPS, ACTIONS = plain_clips(), torch.arange(3)

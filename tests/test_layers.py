@@ -54,7 +54,7 @@ def test_the_check_sees_relative_late_and_indirect_imports():
     source = "from ..core import files\nimport lap_nb\nlap_nb.run()\n"
     source += "def f():\n    from ..captioning.base import Captions"
     assert breaches("lap_nb.planning.x", source) == [
-        "lap_nb.planning.x imports lap_nb.captioning.base.Captions",
+        "lap_nb.planning.x imports lap_nb.lap.captions.Captions",
         "lap_nb.planning.x imports lap_nb.run",
     ]
 

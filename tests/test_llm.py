@@ -12,19 +12,19 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from lap_nb.authoring import endpoint
+from lap_nb.authoring.describe import write_descriptions
+from lap_nb.authoring.graph_writer import EXAMPLE, write_graphs
+from lap_nb.authoring.llm import open_llm
+from lap_nb.authoring.local_llm import LocalModel
+from lap_nb.cli.main import main
 from lap_nb.core.cache import Cache
 from lap_nb.core.errors import LapError
-from lap_nb.data.dataset import Action, Dataset, Step, Video
-from lap_nb.data.video import write_video
-from lap_nb.experiments.cli import main
-from lap_nb.language import endpoint
-from lap_nb.language.describe import write_descriptions
-from lap_nb.language.descriptions import describe_actions
-from lap_nb.language.entries import DESCRIPTIONS, GRAPHS
-from lap_nb.language.graph_writer import EXAMPLE, write_graphs
-from lap_nb.language.graphs import load_graphs
-from lap_nb.language.llm import open_llm
-from lap_nb.language.local_llm import LocalModel
+from lap_nb.hsr.graphs import load_graphs
+from lap_nb.problem.dataset import Action, Dataset, Step, Video
+from lap_nb.problem.descriptions import describe_actions
+from lap_nb.problem.entries import DESCRIPTIONS, GRAPHS
+from lap_nb.video.decoding import write_video
 
 KEY = "sk-made-up-for-this-test"
 TEA = Dataset("custom", (Action("boil water", "Tea"), Action("add leaves", "Tea")), ())

@@ -5,9 +5,9 @@ from published_models import MILNCE_WORDS, milnce_state, write_milnce
 
 from lap_nb.core.device import CPU
 from lap_nb.core.errors import LapError
-from lap_nb.data.s3d import load_s3d_encoder
-from lap_nb.data.video import read_frames, write_video
-from lap_nb.language.milnce import embed_milnce
+from lap_nb.pretrained.milnce import embed_milnce
+from lap_nb.pretrained.s3d import load_s3d_encoder
+from lap_nb.video.decoding import read_frames, write_video
 
 
 @pytest.fixture

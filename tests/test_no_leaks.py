@@ -9,7 +9,7 @@ import pytest
 from tiny import ACTIONS, SECONDS_A_STEP
 
 import lap_nb
-from lap_nb.experiments.catalogue import METHODS
+from lap_nb.runs.catalogue import METHODS
 
 LABEL_FREE = [name for name, method in METHODS.items() if not method.uses_test_labels]
 

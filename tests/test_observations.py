@@ -16,13 +16,14 @@ from PIL import Image
 from lap_nb.core.cache import Cache
 from lap_nb.core.device import CPU, Hardware, seeded
 from lap_nb.core.errors import LapError
-from lap_nb.data import frame_cache, frame_encoders, observations
-from lap_nb.data.dataset import Step, Video
-from lap_nb.data.demo import demo_dataset
-from lap_nb.data.frame_encoders import load_frame_encoder
-from lap_nb.data.observations import Glimpse, Observer
-from lap_nb.data.readers import read_benchmark
-from lap_nb.data.video import read_frames, write_video
+from lap_nb.datasets.demo import demo_dataset
+from lap_nb.datasets.readers import read_benchmark
+from lap_nb.problem import observations
+from lap_nb.problem.dataset import Step, Video
+from lap_nb.problem.observations import Glimpse, Observer
+from lap_nb.video import frame_cache, frame_encoders
+from lap_nb.video.decoding import read_frames, write_video
+from lap_nb.video.frame_encoders import load_frame_encoder
 
 REAL = Path(__file__).parents[2] / "shared/data"
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -222,7 +223,7 @@ def test_two_runs_divide_the_videos_between_them(tmp_path):
 
 def test_s3d_is_asked_for_whole_seconds(observer, glimpses, monkeypatch):
     network = SimpleNamespace(encode_seconds=lambda path, seconds: np.float32(seconds)[:, None])
-    monkeypatch.setattr("lap_nb.data.s3d.load_s3d_encoder", lambda *_, **__: network)
+    monkeypatch.setattr("lap_nb.pretrained.s3d.load_s3d_encoder", lambda *_, **__: network)
     clips = replace(observer, frame_encoder="milnce:weights").observe(glimpses[3:4])
     assert clips.features.flatten().tolist() == [14, 15, 16]
 

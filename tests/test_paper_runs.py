@@ -4,8 +4,8 @@ import pytest
 from published_models import write_lavila, write_llava, write_milnce
 
 import lap_nb
-from lap_nb.data.demo import DEMO_ACTIONS
-from lap_nb.experiments.cli import main
+from lap_nb.cli.main import main
+from lap_nb.datasets.demo import DEMO_ACTIONS
 
 QUICK = (
     "demo_videos=3 frame_size=32 captioner_steps=2 captioner_batch=3 captions=2"

@@ -6,13 +6,13 @@ from itertools import permutations
 import pytest
 import torch
 
+from lap_nb.baselines.lookup import lookup_plans
 from lap_nb.core.device import CPU, Hardware, generator
 from lap_nb.core.errors import LapError
 from lap_nb.core.schedule import Schedule
 from lap_nb.core.weights import load_weights
-from lap_nb.planning import planner as planner_module
-from lap_nb.planning.lookup import lookup_plans
-from lap_nb.planning.planner import Planner, PlannerConfig, Sampling
+from lap_nb.lap import planner as planner_module
+from lap_nb.lap.planner import Planner, PlannerConfig, Sampling
 
 EMBEDDINGS = torch.nn.functional.normalize(torch.randn(12, 24, generator=generator("embeddings")))
 PLANS = torch.tensor([[0, 1, 2], [3, 4, 5], [0, 6, 5], [3, 7, 2]])

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from lap_nb.benchmarks.planning import planning_contest, unet_twins
 from lap_nb.core.device import CPU, seeded
-from lap_nb.experiments.bench_planning import planning_contest, unet_twins
-from lap_nb.planning.conditions import Conditions
-from lap_nb.planning.convolutions import ShortConv
-from lap_nb.planning.options import PlannerConfig
+from lap_nb.lap.conditions import Conditions
+from lap_nb.lap.convolutions import ShortConv
+from lap_nb.lap.planner_config import PlannerConfig
 
 DATA = Path(__file__).parents[2] / "shared/data"
 

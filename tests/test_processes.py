@@ -13,12 +13,12 @@ from published_models import write_lavila, write_llava, write_tokenizer
 from tiny import as_arguments
 
 import lap_nb
+from lap_nb.cli import running
 from lap_nb.core import training
 from lap_nb.core.checkpoints import TrainingState
 from lap_nb.core.processes import current_team
 from lap_nb.core.schedule import Schedule
 from lap_nb.core.weights import load_tensors
-from lap_nb.experiments import commands
 
 pytestmark = needs_fork
 LOOPBACK = {
@@ -110,7 +110,7 @@ def test_captioners_that_read_pixels_do_too(kind, options, tmp_path):
 
 
 def test_shards_may_touch_different_weights_and_terms(options, tmp_path):
-    def fit(arguments):
+    def run(arguments):
         torch.manual_seed(0)
         model = torch.nn.ParameterList([torch.randn(size) for size in (2, 3, 4)])
 
@@ -121,9 +121,9 @@ def test_shards_may_touch_different_weights_and_terms(options, tmp_path):
         schedule = Schedule(3, 2, 0.1, shards=2)
         print(sorted(training.train(model, loss, 2, schedule, name="toy", folder=arguments.out)[-1].items()))
 
-    statuses, said = pair(tmp_path / "team", options, lambda rank: setattr(commands, "run", fit))
+    statuses, said = pair(tmp_path / "team", options, lambda rank: setattr(running, "run", run))
     assert statuses == (0, 0), said
-    assert said[0] == said[1] == finish(tmp_path / "alone", options, lambda: setattr(commands, "run", fit))
+    assert said[0] == said[1] == finish(tmp_path / "alone", options, lambda: setattr(running, "run", run))
     team, one = (load_tensors(tmp_path / name / "weights.safetensors") for name in ("team", "alone"))
     torch.testing.assert_close(team, one, rtol=0, atol=0)
 

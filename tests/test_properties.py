@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 from sklearn.metrics import jaccard_score
 
-from lap_nb.captioning.rouge import rouge_scores
-from lap_nb.core.intervals import bootstrap_interval
-from lap_nb.core.metrics import calibration_error, success_at_coverage, window_scores
+from lap_nb.lap.rouge import rouge_scores
+from lap_nb.problem.intervals import bootstrap_interval
+from lap_nb.problem.metrics import calibration_error, success_at_coverage, window_scores
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 ACTIONS = 6

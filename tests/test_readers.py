@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from lap_nb.core.errors import LapError
-from lap_nb.data.dataset import Step
-from lap_nb.data.features import read_features
-from lap_nb.data.readers import read_benchmark
-from lap_nb.data.video import write_video
+from lap_nb.datasets.readers import read_benchmark
+from lap_nb.problem.dataset import Step
+from lap_nb.video.decoding import write_video
+from lap_nb.video.features import read_features
 
 IDS = ["aaaaaaaaaaa", "_b_bbbbbbbb", "c-cc_cccccc", "1_ddddddddd", "eeeeeeeeeee", "fffffffffff"]
 TRAIN, TEST = IDS[:2], IDS[2:]

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from lap_nb.core.pickles import load_pickle
-from lap_nb.data.features import read_features
-from lap_nb.data.readers import read_benchmark
-from lap_nb.data.windows import make_windows
+from lap_nb.datasets.readers import read_benchmark
+from lap_nb.problem.windows import make_windows
+from lap_nb.video.features import read_features
 
 DATA = Path(__file__).parents[2] / "shared/data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="needs the published data in ../shared/data")

@@ -8,16 +8,20 @@ import pytest
 from children import BRIEF, Child, before_call, finish, needs_fork, results, send
 from filmed import write_filmed
 
-from lap_nb.captioning.from_features import FeatureCaptioner
+from lap_nb.baselines.pdpp import TaskClassifier
 from lap_nb.core import cache, training, weights
 from lap_nb.core.checkpoints import TrainingState
 from lap_nb.core.records import cached_records
-from lap_nb.data import frame_cache
-from lap_nb.data.frame_encoders import FrameEncoder
-from lap_nb.experiments import captioner_stage, hsr, lap_marginal, model_stages, saving
-from lap_nb.planning.hsr import Hsr
-from lap_nb.planning.planner import Planner
-from lap_nb.planning.task_classifier import TaskClassifier
+from lap_nb.hsr import method as hsr
+from lap_nb.hsr.model import Hsr
+from lap_nb.lap import captioner_stage
+from lap_nb.lap import marginal_method as lap_marginal
+from lap_nb.lap.from_features import FeatureCaptioner
+from lap_nb.lap.planner import Planner
+from lap_nb.problem import stages as model_stages
+from lap_nb.runs import saving
+from lap_nb.video import frame_cache
+from lap_nb.video.frame_encoders import FrameEncoder
 
 pytestmark = needs_fork
 

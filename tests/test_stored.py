@@ -13,9 +13,9 @@ import lap_nb
 from lap_nb.core.checkpoints import TrainingState, load_checkpoint
 from lap_nb.core.device import CPU
 from lap_nb.core.schedule import Schedule
-from lap_nb.data.dataset import Action, Dataset
-from lap_nb.language.descriptions import describe_actions
-from lap_nb.language.graphs import load_graphs
+from lap_nb.hsr.graphs import load_graphs
+from lap_nb.problem.dataset import Action, Dataset
+from lap_nb.problem.descriptions import describe_actions
 
 RELEASES = sorted(Path(__file__).with_name("stored").iterdir())
 

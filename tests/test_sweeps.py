@@ -18,9 +18,9 @@ import pytest
 import submitit  # noqa: F401
 
 import lap_nb
-from lap_nb.experiments import launching
-from lap_nb.experiments.cli import main
-from lap_nb.experiments.notebooks import execute_notebook
+from lap_nb.batch import launching
+from lap_nb.cli.main import main
+from lap_nb.runs.notebooks import execute_notebook
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals and shell scripts")
 

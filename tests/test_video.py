@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lap_nb.core.errors import LapError
-from lap_nb.data import video as decoding
-from lap_nb.data.video import read_frames, video_seconds
+from lap_nb.video import decoding
+from lap_nb.video.decoding import read_frames, video_seconds
 
 KINDS = [
     ("mp4", "libx264"),

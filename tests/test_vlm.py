@@ -8,13 +8,13 @@ import torch
 from published_models import plain_clips, write_llava, write_tokenizer
 from safetensors.torch import load_file, save_file
 
-from lap_nb.captioning.base import CaptionSampling, Forcing, draw_tokens, sampling_noise
-from lap_nb.captioning.vlm import load_vlm
 from lap_nb.core.device import CPU, Hardware, seeded
 from lap_nb.core.errors import LapError
 from lap_nb.core.schedule import Schedule
 from lap_nb.core.weights import load_weights, own_state
-from lap_nb.data.clips import Clips
+from lap_nb.lap.captions import CaptionSampling, Forcing, draw_tokens, sampling_noise
+from lap_nb.lap.vlm import load_vlm
+from lap_nb.video.clips import Clips
 
 pytest.importorskip("peft")
 

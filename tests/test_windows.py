@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lap_nb.core.errors import LapError
-from lap_nb.data.dataset import Step, Video
-from lap_nb.data.windows import glimpse_rows, make_windows
+from lap_nb.problem.dataset import Step, Video
+from lap_nb.problem.windows import glimpse_rows, make_windows
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 steps = st.builds(
