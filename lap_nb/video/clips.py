@@ -33,11 +33,13 @@ class Clips:
     """Glimpses: float32 `features` (clips, rows, width) and boolean `is_goal` (clips,), on the CPU.
 
     The width is 0 when only frames were asked for, and `frames` is None when there are no video files.
+    `named` (clips,) is the action id that the question gives for a clip, or -1; None if it gives none.
     """
 
     features: Tensor
     is_goal: Tensor
     frames: tuple[FrameReader, ...] | None = None
+    named: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.features)
@@ -45,18 +47,28 @@ class Clips:
     def __getitem__(self, indices: Tensor | Sequence[int] | slice) -> "Clips":
         chosen = torch.arange(len(self))[indices if isinstance(indices, Tensor | slice) else list(indices)]
         frames = None if self.frames is None else tuple(self.frames[index] for index in chosen.tolist())
-        return Clips(self.features[chosen], self.is_goal[chosen], frames)
+        named = None if self.named is None else self.named[chosen]
+        return Clips(self.features[chosen], self.is_goal[chosen], frames, named)
 
     def __add__(self, other: "Clips") -> "Clips":
         frames = None if self.frames is None or other.frames is None else self.frames + other.frames
-        return Clips(
-            torch.cat([self.features, other.features]), torch.cat([self.is_goal, other.is_goal]), frames
-        )
+        named = None
+        if self.named is not None or other.named is not None:
+            named = torch.cat([self._names(), other._names()])
+        features = torch.cat([self.features, other.features])
+        return Clips(features, torch.cat([self.is_goal, other.is_goal]), frames, named)
+
+    def _names(self) -> Tensor:
+        return torch.full((len(self),), -1) if self.named is None else self.named
 
     def keys(self) -> list[str]:
-        """A fingerprint of what each clip shows."""
+        """A fingerprint of what each clip shows, and of its action if that is named."""
         pixels = [reader.key for reader in self.frames] if self.frames else [""] * len(self)
-        return [fingerprint(*clip) for clip in zip(self.features, self.is_goal.tolist(), pixels, strict=True)]
+        shown = zip(self.features, self.is_goal.tolist(), pixels, strict=True)
+        return [
+            fingerprint(*clip) if action < 0 else fingerprint(*clip, action)
+            for clip, action in zip(shown, self._names().tolist(), strict=True)
+        ]
 
     def distinct(self) -> tuple["Clips", Tensor]:
         """Each different clip once, in an order that says nothing, and indices that restore the original."""
