@@ -32,6 +32,15 @@ class Hardware:
         # A cached cast that was made without gradients would cut them off from later uses of that weight.
         return torch.autocast(self.device.type, dtype=self.dtype, cache_enabled=False)
 
+    @property
+    def shards(self) -> int:
+        """The parts that a training batch is computed in, unless the settings say."""
+        return 2 if self.device.type == "cpu" else 1
+
+    def block(self, size: int) -> int:
+        """How many items to compute at once here, where a CPU takes `size`."""
+        return size if self.device.type == "cpu" else 8 * size
+
     def __str__(self) -> str:
         return f"{self.device.type} in {str(self.dtype).removeprefix('torch.')}"
 
