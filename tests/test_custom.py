@@ -152,7 +152,7 @@ def test_row_order_changes_neither_ids_nor_the_split(table, lines):
 def test_other_code_pages_never_pass_in_silence(table, text, encoding):
     table.write_bytes(f"{HEADER}\na,{text},1,2\nb,{text},1,2\n".encode(encoding))
     problem = next(problem for problem in check_folder(table.parent) if "Windows-1252" in problem.cause)
-    assert problem.is_error or text == "盐"  # Two bytes are too few to tell from a pair of accents.
+    assert "line 2 gives" in problem.cause and "\\na," in problem.cause
 
 
 @pytest.mark.parametrize(

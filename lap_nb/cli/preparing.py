@@ -34,12 +34,13 @@ def check(arguments: Namespace) -> int:
 
 
 def score(arguments: Namespace) -> None:
-    from lap_nb.core.files import write_json
+    from lap_nb.core.files import check_output, write_json
     from lap_nb.runs.run_folder import metric_lines
 
-    metrics = lap_nb.score(
-        arguments.predictions, bitwise_miou=arguments.bitwise_miou, **given_settings(arguments)
-    )
+    given = given_settings(arguments)
+    if arguments.out:
+        check_output(arguments.out, arguments.predictions, *given.values())
+    metrics = lap_nb.score(arguments.predictions, bitwise_miou=arguments.bitwise_miou, **given)
     if arguments.out:
         write_json(arguments.out, metrics)
     print(f"{metrics['windows']:,} windows of {metrics['videos']:,} videos", *metric_lines(metrics), sep="\n")

@@ -6,7 +6,6 @@
 __all__ = ['MAX_BYTES', 'MAX_ROWS', 'HEADER_WITHIN', 'Cell', 'IsHeader', 'Sheet', 'tidy', 'read_sheet']
 
 # %% ../../nbs/lib/datasets/07_sheets.ipynb #d24ab6fc
-import codecs
 import csv
 import datetime
 import io
@@ -21,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import LapError, first_line
+from ..core.files import read_text
 from .problems import Problem, quoted
 
 # %% ../../nbs/lib/datasets/07_sheets.ipynb #f7080eba
@@ -55,45 +55,10 @@ def tidy(text: str) -> str:
     """`text` with composed accents, single spaces and no invisible characters."""
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
 
-# %% ../../nbs/lib/datasets/07_sheets.ipynb #778e9a6d
-_SAVE_AS_UTF8 = 'Save it as "CSV UTF-8" or as an xlsx workbook.'
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_NOT_WESTERN = re.compile(
-    r"[^\x00-\x7f\xa0«»“”‘’…–—]{4}|[\ufffdƒˆ‰†‡¤¦¨¬¯¸]|[a-z][ŽŠŒŸ‚„]|[a-z][³¹¿][a-z]|[ÂÃ][\xa0-\xbf]|â€"
-)
-
-
-def _decode(path: Path, raw: bytes, problems: list[Problem]) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "")
-    even, odd = raw[:400:2].count(0), raw[1:400:2].count(0)
-    if not encoding and max(even, odd) > len(raw[:400]) / 10 and min(even, odd) < max(even, odd) / 2:
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        return raw.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding:
-            raise LapError(
-                path, f"is cut off or damaged: it is not valid {encoding}", _SAVE_AS_UTF8
-            ) from error
-        text = raw.decode("cp1252", errors="replace")
-        strange = _NOT_WESTERN.search(text)
-        at = strange.start() if strange else error.start
-    row, sample = len(raw[: at + 1].splitlines()), quoted(text[max(at - 12, 0) : at + 12])
-    if strange:
-        raise LapError(
-            path, f"is neither Unicode nor Windows-1252: row {row} would read {sample}", _SAVE_AS_UTF8
-        )
-    remedy = f"If that looks wrong: {_SAVE_AS_UTF8}"
-    problems.append(Problem(path, row, f"read as Windows-1252, which gives {sample}", remedy, is_error=False))
-    return text
-
 # %% ../../nbs/lib/datasets/07_sheets.ipynb #2bdbe8a7
+_SAVE_AS_UTF8 = 'Save it as "CSV UTF-8" or as an xlsx workbook.'
+
+
 def _find_header(lines: Sequence[str], is_header: IsHeader) -> tuple[int, str] | None:
     for index, line in enumerate(lines[:HEADER_WITHIN]):
         for separator in ",;\t|":
@@ -103,11 +68,11 @@ def _find_header(lines: Sequence[str], is_header: IsHeader) -> tuple[int, str] |
     return None
 
 
-def _read_text(path: Path, raw: bytes, is_header: IsHeader) -> Sheet | None:
-    problems: list[Problem] = []
-    text = _decode(path, raw, problems)
-    _check_size(path, len(raw), max(text.count("\n"), text.count("\r")))
-    lines = io.StringIO(text, newline=None).readlines()
+def _read_separated(path: Path, is_header: IsHeader) -> Sheet | None:
+    doubts: list[LapError] = []
+    text = read_text(path, _SAVE_AS_UTF8, doubts.append)
+    _check_size(path, 0, text.count("\n"))
+    lines = io.StringIO(text).readlines()
     if not (found := _find_header(lines, is_header)):
         return None
     above, separator = found
@@ -123,7 +88,7 @@ def _read_text(path: Path, raw: bytes, is_header: IsHeader) -> Sheet | None:
     except csv.Error as error:
         remedy = "Put the whole cell between double quotes, and double any quote inside it."
         raise LapError(path, f"row {number} has a misplaced or unclosed quote ({error})", remedy) from error
-    return Sheet(rows, separator, problems)
+    return Sheet(rows, separator, [Problem.from_error(path, doubt, is_error=False) for doubt in doubts])
 
 # %% ../../nbs/lib/datasets/07_sheets.ipynb #3e20017e
 def _shown(cell: Any) -> Cell:
@@ -172,7 +137,7 @@ def read_sheet(path: Path, is_header: IsHeader) -> Sheet | None:
     if raw.startswith(b"\xd0\xcf\x11\xe0"):
         raise LapError(path, "is an old xls workbook, or has a password", _SAVE_AS_UTF8)
     if not raw.startswith(b"PK\x03\x04"):
-        return _read_text(path, raw, is_header)
+        return _read_separated(path, is_header)
     try:
         with warnings.catch_warnings(action="ignore"):  # They concern styles and drop-down lists.
             return _read_workbook(path, raw, is_header)

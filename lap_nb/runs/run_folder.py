@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.display import html_table
-from ..core.errors import LapError, first_line
-from ..core.files import read_document
+from ..core.errors import LapError
+from ..core.files import read_document, read_text
 
 # %% ../../nbs/lib/runs/03_run_folder.ipynb #b679fd0d
 LABELS = {
@@ -48,13 +48,8 @@ def metric_lines(metrics: dict[str, Any]) -> list[str]:
 
 def read_lines(path: Path, remedy: str) -> list[Any]:
     """The JSON value on each line of a file, with None for a blank line."""
-    try:
-        content = path.read_bytes()
-        lines = content.decode(json.detect_encoding(content)).split("\n")
-    except (OSError, ValueError) as error:
-        raise LapError(path, f"cannot be read ({first_line(error)})", remedy) from error
     values = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(read_text(path, remedy).split("\n"), 1):
         try:
             values.append(json.loads(line) if line.strip() else None)
         except (ValueError, RecursionError) as error:

@@ -1,0 +1,41 @@
+"""Bytes become the same text however they were saved, and no command writes over what it must keep."""
+
+import pytest
+
+from lap_nb.cli.main import main
+from lap_nb.core.errors import LapError
+from lap_nb.core.files import read_text
+
+WESTERN = ["rühren", "añadir", "“stir” – well", "½ cup at 20°", "l’œuf", "a€", "é", "ÀÉÎÕÜ ßßß §§", "plain"]
+OTHER = ["мешать", "搅拌", "حرّك", "हिलाना", "🍳🍳🍳🍳", "# coding: latin-1 é"]
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_text_reads_the_same_in_every_encoding(tmp_path, encoding):
+    path = tmp_path / "text"
+    for words in WESTERN if encoding == "cp1252" else WESTERN + OTHER:
+        for text in (f"video,action\na,{words}\n" * 40, f"{words}\nvideo,action,start,end\n"):
+            path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+            doubts = []
+            assert read_text(path, warn=doubts.append) == text
+            assert bool(doubts) == (encoding == "cp1252" and not text.isascii())
+
+
+def test_text_that_is_cut_off_is_refused(tmp_path):
+    (tmp_path / "text").write_bytes("video,action,start,end".encode("utf-16")[:-1])
+    with pytest.raises(LapError, match="cut off"):
+        read_text(tmp_path / "text")
+
+
+@pytest.mark.parametrize("out", ["plans.jsonl", "link.jsonl", "run/metrics.json", "run/model/x.json"])
+def test_score_writes_over_neither_its_input_nor_a_run(tmp_path, capsys, out):
+    (tmp_path / "run").mkdir()
+    for name in ("plans.jsonl", "run/metrics.json", "run/actions.json"):
+        (tmp_path / name).write_text('{"plan": [1, 2], "truth": [1, 2]}')
+    (tmp_path / "link.jsonl").hardlink_to(tmp_path / "plans.jsonl")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.json*")}
+    assert main(["score", str(tmp_path / "plans.jsonl"), "--out", str(tmp_path / out)]) == 1
+    assert "Choose another --out" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.json*")} == before
