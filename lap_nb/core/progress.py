@@ -6,36 +6,62 @@
 __all__ = ['Item', 'say', 'progress']
 
 # %% ../../nbs/lib/core/01_progress.ipynb #50eb5e6c
+import io
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TextIO, TypeVar
 
-from tqdm import tqdm as text_bar
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 Item = TypeVar("Item")
 
-# %% ../../nbs/lib/core/01_progress.ipynb #c7840612
+# %% ../../nbs/lib/core/01_progress.ipynb #175f8816
 def _is_speaker() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return os.environ.get("RANK", "0") == "0" and os.environ.get("LAP_NB_PROGRESS") != "off"
+
+
+def _in_kernel() -> bool:
+    """Whether standard error leads to a notebook. It does not while the caller redirects it."""
+    return type(sys.stderr).__module__.startswith("ipykernel")
+
+
+def _stream() -> TextIO:
+    return sys.stdout if _in_kernel() else sys.stderr
 
 
 def say(message: str) -> None:
     """Tell the user something without breaking a progress bar."""
     if _is_speaker():
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(message, file=_stream())
+
+# %% ../../nbs/lib/core/01_progress.ipynb #e96c6de9
+class _NotebookBar(tqdm):  # type: ignore[misc]
+    _line: Any = None
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        from IPython.display import DisplayHandle
+
+        shown = {} if msg == "" else {"text/plain": str(self)}  # tqdm erases a bar with an empty message.
+        if self._line is None:
+            self._line = DisplayHandle()
+            self._line.display(shown, raw=True)
+        else:
+            self._line.update(shown, raw=True)
 
 # %% ../../nbs/lib/core/01_progress.ipynb #c443941a
 def progress(items: Iterable[Item], label: str, *, total: int | None = None, done: int = 0) -> Iterator[Item]:
     """Yield `items` under a progress bar that starts at `done` out of `total`."""
     relayed_to = os.environ.get("LAP_NB_PROGRESS")
-    watched = relayed_to == "terminal" if relayed_to else sys.stderr.isatty() or "ipykernel" in sys.modules
-    yield from (text_bar if relayed_to else tqdm)(
+    on_page = _in_kernel() and not relayed_to
+    watched = relayed_to == "terminal" if relayed_to else on_page or sys.stderr.isatty()
+    yield from (_NotebookBar if on_page else tqdm)(
         items,
         desc=label,
         total=total,
         initial=done,
+        file=io.StringIO() if on_page else _stream(),
+        ascii=False if on_page else None,
         delay=1,
         leave=False,
         mininterval=0.2 if watched else 15,
