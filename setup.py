@@ -25,7 +25,7 @@ setup(
     package_dir={"lap_nb.notebooks": "nbs"},
     package_data={
         "lap_nb": ["py.typed", "assets/*.json", "assets/*/*.json"],
-        "lap_nb.notebooks": ["*.ipynb", "*/*.ipynb"],
+        "lap_nb.notebooks": ["**/*.ipynb"],
     },
     include_package_data=False,
     install_requires=settings["requirements"].split(),

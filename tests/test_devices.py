@@ -1,6 +1,8 @@
 """Every path runs on a second device and in half precision, checked without a GPU."""
 
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from lap_nb.baselines.pdpp import TaskClassifier
 from lap_nb.core import training
 from lap_nb.core.checkpoints import TrainingState
 from lap_nb.core.device import _best_device, _best_precision, choose_hardware
+from lap_nb.core.schedule import Schedule
 from lap_nb.core.weights import load_tensors
 from lap_nb.problem import text_encoders as encoders
 from lap_nb.runs import inference
@@ -138,6 +141,54 @@ def test_s3d_runs_on_a_second_device(tmp_path):
     with PretendDevice() as device:
         features = load_s3d_encoder(folder, choose_hardware("mps")).encode_seconds(video, [1])
     assert features.shape == (1, 512) and device.operations > 100
+
+
+def line_on_the_device(loss_at, steps, folder=None):
+    """Train one weight, whose loss at each step is `loss_at(weight, step)`."""
+    model = torch.nn.Linear(1, 1, bias=False)
+
+    def loss(indices, step):
+        return {"error": loss_at(model.weight.sum(), step)}
+
+    with PretendDevice():
+        options = {"name": "line", "hardware": choose_hardware("mps"), "folder": folder}
+        return training.train(model, loss, 1, Schedule(steps, 1, 0.1), **options)
+
+
+@pytest.fixture
+def ten_steps_a_second(monkeypatch):
+    """A clock for the training loop that only its steps move."""
+    clock, advance = SimpleNamespace(time=time.time, steps=0), TrainingState.advance
+    clock.monotonic = clock.perf_counter = lambda: clock.steps * 0.099
+
+    def tick(state):
+        clock.steps += 1
+        advance(state)
+
+    monkeypatch.setattr(TrainingState, "advance", tick)
+    monkeypatch.setattr(training, "time", clock)
+
+
+def test_a_device_is_asked_for_its_losses_once_a_second(ten_steps_a_second, monkeypatch):
+    read, lengths = training._read, []
+    monkeypatch.setattr(training, "_read", lambda steps, team: lengths.append(len(steps)) or read(steps, team))
+    history = line_on_the_device(lambda weight, step: 0 * weight + step, 25)
+    assert lengths == [1, 10, 10, 4] and history == [{"error": step} for step in range(25)]
+
+
+def test_a_nan_that_is_read_late_is_still_named_and_never_saved(ten_steps_a_second, tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 1)
+    with pytest.raises(lap_nb.LapError, match="the loss became NaN or infinite at step 14"):
+        line_on_the_device(lambda weight, step: weight * (torch.nan if step == 14 else 1), 25, tmp_path)
+    saved = load_tensors(tmp_path / "checkpoint.safetensors")
+    assert saved["count/step"] == 11 and saved["model/weight"].isfinite().all()
+
+    def samples(weight, step):
+        weight.detach().exp()[None].cpu().multinomial(1)
+        return weight * (torch.nan if step == 4 else 1)
+
+    with pytest.raises(lap_nb.LapError, match="the weights became NaN or infinite at step 5"):
+        line_on_the_device(samples, 25)
 
 
 def test_a_checkpoint_continues_on_the_device(brief, tmp_path, monkeypatch, capsys):

@@ -109,17 +109,18 @@ def test_captioners_that_read_pixels_do_too(kind, options, tmp_path):
     assert results(tmp_path / "team") == alone(options, tmp_path)
 
 
-def test_shards_may_touch_different_weights_and_terms(options, tmp_path):
+@pytest.mark.parametrize("shards", [2, 3])
+def test_shards_may_touch_different_weights_and_terms(shards, options, tmp_path):
     def run(arguments):
         torch.manual_seed(0)
-        model = torch.nn.ParameterList([torch.randn(size) for size in (2, 3, 4)])
+        model = torch.nn.ParameterList([torch.randn(size, 2) for size in (2, 3, 4, 5)])
 
         def loss(indices, step):
             return {f"term {int(indices)}": model[int(indices)].square().sum()}
 
         arguments.out.mkdir(exist_ok=True)
-        schedule = Schedule(3, 2, 0.1, shards=2)
-        print(sorted(training.train(model, loss, 2, schedule, name="toy", folder=arguments.out)[-1].items()))
+        schedule = Schedule(3, shards, 0.1, weight_decay=0.5, clip_norm=1, shards=shards)
+        print(sorted(training.train(model, loss, shards, schedule, name="toy", folder=arguments.out)[-1].items()))
 
     statuses, said = pair(tmp_path / "team", options, lambda rank: setattr(running, "run", run))
     assert statuses == (0, 0), said
@@ -139,7 +140,7 @@ def test_when_one_process_dies_the_other_stops_and_both_resume(victim, options, 
     statuses, said = pair(tmp_path / "team", options, prepare)
     assert (statuses[victim], statuses[1 - victim]) == (-9, 1)
     statuses, said = pair(tmp_path / "team", options)
-    assert statuses == (0, 0) and f"Resuming the planner at step {5 + victim} of 12" in said[0]
+    assert statuses == (0, 0) and "Resuming the planner at step 5 of 12" in said[0]
     assert results(tmp_path / "team") == alone(options, tmp_path)
 
 

@@ -8,7 +8,7 @@ __all__ = ['Item', 'Team', 'current_team']
 # %% ../../nbs/lib/core/07_processes.ipynb #ddc4e930
 import atexit
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,7 +16,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from .errors import LapError
 
@@ -74,28 +74,19 @@ class Team:
         with _talking():
             return gather_object([value])
 
-    def add_up(self, tensors: Iterable[Tensor]) -> None:
-        """Replace each tensor by its sum over the team. Everyone must pass the same shapes."""
-        for bucket in _buckets(tensors) if self.size > 1 else ():
-            flat = torch.cat([tensor.flatten() for tensor in bucket]).to(self.accelerator.device)
-            with _talking():
-                sums = self.accelerator.reduce(flat, "sum").split([tensor.numel() for tensor in bucket])
-            for tensor, total in zip(bucket, sums, strict=True):
-                tensor.copy_(total.view_as(tensor))
-
-
-def _buckets(tensors: Iterable[Tensor], numbers: int = 2**24) -> Iterator[list[Tensor]]:
-    """Runs of tensors to send together, since each message has a fixed cost."""
-    bucket: list[Tensor] = []
-    held = 0
-    for tensor in tensors:
-        if bucket and held + tensor.numel() > numbers:
-            yield bucket
-            bucket, held = [], 0
-        bucket.append(tensor)
-        held += tensor.numel()
-    if bucket:
-        yield bucket
+    @contextmanager
+    def pooled(self, model: nn.Module, device: torch.device) -> Iterator[Any]:
+        """`model`, whose backward passes leave the team's mean gradient in every process."""
+        if self.size == 1:
+            yield model
+            return
+        own = self.accelerator.device
+        if (device.type, device.index or 0) != (own.type, own.index or 0):
+            remedy = "Use device=auto. To train on CPUs beside a GPU, set CUDA_VISIBLE_DEVICES to nothing."
+            raise LapError(f"device '{device}'", f"is not the {own} that this process was given", remedy)
+        with _talking():
+            yield self.accelerator.prepare_model(model, device_placement=False)
+        self.accelerator.free_memory()
 
 
 @cache
@@ -103,12 +94,14 @@ def current_team() -> Team:
     """The team that this process was launched in."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return Team()
-    from accelerate import Accelerator, InitProcessGroupKwargs
+    from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
     # The others wait while one process encodes videos, which can take hours.
     patience = InitProcessGroupKwargs(backend=None, timeout=timedelta(hours=24))
+    # A shard need not touch every weight.
+    pooling = DistributedDataParallelKwargs(find_unused_parameters=True)
     accelerator = Accelerator(
-        cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[patience]
+        cpu=not torch.cuda.is_available(), mixed_precision="no", kwargs_handlers=[patience, pooling]
     )
     atexit.register(accelerator.state.destroy_process_group)
     return Team(accelerator.process_index, accelerator.num_processes, accelerator)

@@ -9,8 +9,9 @@ __all__ = ['Loss', 'CHECKPOINT_SECONDS', 'memory_advice', 'train']
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,46 +26,86 @@ from .progress import progress, say
 from .schedule import Schedule
 from .weights import save_weights
 
-# %% ../../nbs/lib/core/11_training.ipynb #ad4b487d
+# %% ../../nbs/lib/core/11_training.ipynb #d4b1028e
 Loss = Callable[[Tensor, int], Mapping[str, Tensor]]
 
 
-def _pool(state: TrainingState, terms: dict[str, float], team: Team) -> dict[str, float]:
-    """Add up the team's gradients and loss terms. A shard need not have touched every weight or term."""
-    reports = team.gather((terms, [n for n, weight in enumerate(state.weights) if weight.grad is not None]))
-    gradients = []
-    for number in sorted({number for _, touched in reports for number in touched}):
-        weight = state.weights[number]
-        if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
-        gradients.append(weight.grad)
-    team.add_up(gradients)
-    names = dict.fromkeys(name for theirs, _ in reports for name in theirs)
-    return {name: sum(theirs.get(name, 0.0) for theirs, _ in reports) for name in names}
+class _Objective(nn.Module):
+    """The loss as a module, which is what `DistributedDataParallel` wraps. It holds no frozen weight."""
+
+    def __init__(self, state: TrainingState, loss: Loss, examples: int, hardware: Hardware) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(state.weights)
+        self.schedule, self.loss, self.examples, self.hardware = state.schedule, loss, examples, hardware
+
+    # It takes numbers, as the wrapper would move a tensor of indices to the GPU.
+    def forward(self, step: int, shard: int, shards: int) -> dict[str, Tensor]:
+        batch = self.schedule.batch(step, self.examples)
+        indices = batch.tensor_split(shards)[shard]
+        with seeded(self.schedule.seed, step, shard), self.hardware.autocast():
+            terms = self.loss(indices, step)
+        return {name: term.float() * (len(indices) / len(batch)) for name, term in terms.items()}
 
 
-def _gather_gradients(
-    state: TrainingState, loss: Loss, examples: int, hardware: Hardware, team: Team
-) -> dict[str, float]:
-    """Leave the whole batch's gradient on the weights, and return the loss terms."""
-    schedule = state.schedule
-    batch = schedule.batch(state.step, examples)
-    shards = batch.tensor_split(min(max(schedule.shards, team.size), len(batch)))
+def _take_step(state: TrainingState, objective: Any, team: Team) -> dict[str, Tensor]:
+    """Update the weights from the whole batch, and return this process's part of the loss terms."""
+    shards = min(max(state.schedule.shards, team.size), state.schedule.batch_size)
+    own = range(team.rank, shards, team.size)
     totals: dict[str, Tensor] = {}
-    for number in range(team.rank, len(shards), team.size):
-        with seeded(schedule.seed, state.step, number), hardware.autocast():
-            terms = loss(shards[number], state.step)
-        terms = {name: term.float() * (len(shards[number]) / len(batch)) for name, term in terms.items()}
-        state.scaler.scale(torch.stack(list(terms.values())).sum()).backward()
+    for shard in own:
+        with objective.no_sync() if team.size > 1 and shard != own[-1] else nullcontext():
+            terms = objective(state.step, shard, shards)
+            # Pooling takes the mean over processes, and we want their sum.
+            state.scaler.scale(team.size * torch.stack(list(terms.values())).sum()).backward()
         totals |= {name: totals.get(name, 0) + term.detach() for name, term in terms.items()}
-    values = {name: total.item() for name, total in totals.items()}
-    return _pool(state, values, team) if team.size > 1 else values
+    state.advance()
+    return totals
+
+# %% ../../nbs/lib/core/11_training.ipynb #1820fa5f
+def _read(stretch: list[dict[str, Tensor]], team: Team) -> list[dict[str, float]]:
+    """Each step's loss terms, summed over the team. A shard need not have every term."""
+    numbers = iter(torch.stack([term for terms in stretch for term in terms.values()]).tolist())
+    own = [{name: next(numbers) for name in terms} for terms in stretch]
+    return [
+        {name: sum(part.get(name, 0.0) for part in parts) for terms in parts for name in terms}
+        for parts in zip(*team.gather(own), strict=True)
+    ]
+
+
+def _losses(
+    state: TrainingState, objective: Any, name: str, hardware: Hardware, team: Team
+) -> Iterator[list[dict[str, float]]]:
+    """Take the remaining steps, and yield the loss terms of each stretch."""
+    last, length = state.schedule.steps, 1
+    stretch: list[dict[str, Tensor]] = []
+    began = time.perf_counter()
+    for _ in progress(range(state.step, last), f"Training the {name}", total=last, done=state.step):
+        stretch.append(_take_step(state, objective, team))
+        if len(stretch) < length and state.step < last:
+            continue
+        yield _read(stretch, team)
+        if hardware.device.type != "cpu" or team.size > 1:
+            steps_a_second = length / (time.perf_counter() - began)
+            length = team.agree(max(1, int(steps_a_second * min(1.0, CHECKPOINT_SECONDS))))
+        stretch, began = [], time.perf_counter()
 
 # %% ../../nbs/lib/core/11_training.ipynb #e0137517
 def _check_finite(values: Iterable[float], name: str, step: int, what: str = "the loss") -> None:
     if not all(map(math.isfinite, values)):
         remedy = "Lower its learning rate, set precision=fp32, or look for extreme values in the features."
         raise LapError(f"training the {name}", f"{what} became NaN or infinite at step {step}", remedy)
+
+
+@contextmanager
+def _finite_weights(state: TrainingState, name: str) -> Iterator[None]:
+    """Check the weights when the block ends: no loss follows the last update to show that it went wrong."""
+    sums = (weight.detach().sum().item() for weight in state.weights)
+    try:
+        yield
+    except (RuntimeError, IndexError):  # A loss that samples from the model trips over NaN before it is read.
+        _check_finite(sums, name, state.step, "the weights")
+        raise
+    _check_finite(sums, name, state.step, "the weights")
 
 
 @contextmanager
@@ -143,7 +184,8 @@ def train(
 
     With a `folder`, continue from its checkpoint and leave the final weights there for `load_weights`.
     """
-    team, history = current_team(), []
+    team = current_team()
+    history: list[dict[str, float]] = []
     if schedule.batch_size < team.size:
         raise LapError(f"the {name}'s batch size", "is below the number of processes", "Raise it.")
     output = folder if team.leads else None
@@ -153,21 +195,21 @@ def train(
             _resume(state, folder / CHECKPOINT, name)
         if len(set(team.gather(state.step))) > 1:
             raise LapError(folder, "differs between the processes", "Put the cache on a shared file system.")
-        log, steps = _curves(output, name, state.step), range(state.step, schedule.steps)
+        log = _curves(output, name, state.step)
         saved_at, saved_step, cost = time.monotonic(), state.step, 0.0
-        for step in progress(steps, f"Training the {name}", total=schedule.steps, done=state.step):
-            history.append(_gather_gradients(state, loss, examples, hardware, team))
-            _check_finite(history[-1].values(), name, step)
-            state.advance()
-            if step % max(1, schedule.steps // 1000) == 0:
-                log(step, history[-1])
-            now, epochs = time.monotonic(), (state.step - saved_step) * schedule.batch_size / examples
-            if output and _checkpoint_is_due(now - saved_at, epochs, cost):
-                save_checkpoint(state, output / CHECKPOINT)
-                saved_at, saved_step, cost = time.monotonic(), state.step, time.monotonic() - now
+        pooled = team.pooled(_Objective(state, loss, examples, hardware), hardware.device)
+        with pooled as objective, _finite_weights(state, name):
+            for stretch in _losses(state, objective, name, hardware, team):
+                for step, terms in enumerate(stretch, state.step - len(stretch)):
+                    _check_finite(terms.values(), name, step)
+                    if step % max(1, schedule.steps // 1000) == 0:
+                        log(step, terms)
+                history += stretch
+                now, epochs = time.monotonic(), (state.step - saved_step) * schedule.batch_size / examples
+                if output and _checkpoint_is_due(now - saved_at, epochs, cost):
+                    save_checkpoint(state, output / CHECKPOINT)
+                    saved_at, saved_step, cost = time.monotonic(), state.step, time.monotonic() - now
     state.finish()
-    # No loss follows the last update to show that it went wrong.
-    _check_finite((weight.detach().sum().item() for weight in state.weights), name, state.step, "the weights")
     if output:
         save_weights(model, output)
     return history

@@ -34,6 +34,16 @@ class ShortConv(nn.Module):
                 self.reach[str(tap)] = (first, stop, shift)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.tap_by_tap(x) if x.is_cpu else self.in_one_call(x)
+
+    def in_one_call(self, x: Tensor) -> Tensor:
+        """A convolution whose kernel is the live taps."""
+        shifts = {tap: shift for tap, (_, _, shift) in self.reach.items()}
+        kernel = torch.stack([self.taps[tap] for tap in sorted(shifts, key=lambda tap: shifts[tap])], dim=2)
+        return nn.functional.conv1d(x, kernel, self.bias, padding=-min(shifts.values()))
+
+    def tap_by_tap(self, x: Tensor) -> Tensor:
+        """A matrix product for each live tap, over only the positions where it meets data."""
         # A no-op that hands back a contiguous gradient, on which Mish's backward pass is far quicker.
         x = x.flatten(1).view(x.shape)
         x = x.permute(2, 0, 1).contiguous()  # With positions first, any run of them is one matrix.
