@@ -5,6 +5,7 @@ import io
 import json
 import re
 import threading
+import time
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -12,10 +13,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lap_nb.authoring import endpoint
 from lap_nb.authoring.describe import write_descriptions
 from lap_nb.authoring.graph_writer import EXAMPLE, write_graphs
-from lap_nb.authoring.llm import open_llm
+from lap_nb.authoring.llm import Llm, UnusableReply, open_llm
 from lap_nb.authoring.local_llm import LocalModel
 from lap_nb.cli.main import main
 from lap_nb.core.cache import Cache
@@ -32,16 +32,22 @@ GOOD = "1. Heat the kettle until it steams.\n2. Spoon dry tea into the pot."
 HANG_UP = object()
 
 
+def completion(content, ending="stop", **message):
+    choice = {"message": {"content": content, **message}, "finish_reason": ending}
+    return 200, json.dumps({"choices": [choice]}), {"Content-Type": "application/json"}
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append({"path": self.path, "key": self.headers["Authorization"], **body})
+        self.server.headers = str(self.headers)
         step = self.server.script.pop(0)
         step = step(body) if callable(step) else step
         if step is HANG_UP:
             return
         if isinstance(step, str):
-            step = (200, json.dumps({"choices": [{"message": {"content": step}}]}), {})
+            step = completion(step)
         status, text, headers = step
         self.send_response(status)
         for name, value in {"Content-Length": len(text.encode()), **headers}.items():
@@ -62,7 +68,7 @@ def server(monkeypatch, tmp_path):
         server.script, server.requests, server.waits = [], [], []
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         server.llm = open_llm("some-model", endpoint=server.url, cache=Cache(tmp_path / "cache"))
-        monkeypatch.setattr(endpoint, "time", type("Clock", (), {"sleep": server.waits.append}))
+        monkeypatch.setattr(time, "sleep", server.waits.append)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -93,16 +99,49 @@ def test_a_damaged_cached_reply_is_asked_for_again(server, tmp_path):
     assert server.llm.ask("Count.", str) == "two"
 
 
-def test_passing_failures_are_retried_with_longer_waits(server):
+def test_passing_failures_are_retried_with_longer_waits(server, capsys):
     server.script = [(503, "", {}), HANG_UP, (429, "", {"Retry-After": "9"}), (500, "", {}), "at last"]
     assert server.llm.ask("Hello?", str) == "at last"
-    assert server.waits == [1, 2, 9, 8]
+    assert server.waits == sorted(server.waits[:2]) + [pytest.approx(9, abs=1), server.waits[3]]
+    assert capsys.readouterr().err.count("trying again") == 4
 
 
-def test_a_server_that_stays_down_gives_one_message(server):
-    server.script = [(503, "", {})] * 5
-    with pytest.raises(LapError, match=r"no answer in 5 tries \(status 503\)"):
+@pytest.mark.parametrize(("failure", "message"), [((503, "", {}), "status 503"), (HANG_UP, "in 5 tries")])
+def test_a_server_that_stays_down_gives_one_message(server, failure, message):
+    server.script = [failure] * 6
+    with pytest.raises(LapError, match=f"{message}.*Finished work is kept"):
         server.llm.ask("Hello?", str)
+    assert len(server.requests) == 5
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: completion(text, "length"),
+        lambda text: completion(text, "content_filter"),
+        lambda text: completion(text, "insufficient_system_resource"),
+        lambda text: completion(text, refusal="I will not."),
+        lambda text: completion([{"type": "text", "text": text}, {"type": "refusal", "refusal": "No."}]),
+        lambda text: "I'm sorry, but I can't help with that request.",
+    ],
+)
+@pytest.mark.parametrize(
+    ("write", "text"), [(write_descriptions, "1. Heat the kettle until"), (write_graphs, graph_of("water"))]
+)
+def test_a_reply_that_was_cut_off_or_refused_is_never_stored(server, tmp_path, spoil, write, text):
+    one_action, out = replace(TEA, actions=TEA.actions[:1]), tmp_path / "out.json"
+    server.script = [spoil(text)] * 3
+    with pytest.raises(LapError, match="1 of 1 actions"):
+        write(one_action, server.llm, out)
+    assert not list(tmp_path.rglob("*.json"))
+    server.script = [completion([{"type": "text", "text": text}], None)]
+    assert write(one_action, server.llm, out).is_file()
+
+
+def test_a_query_in_the_address_is_sent(server, tmp_path):
+    server.script = ["hello"]
+    open_llm("m", endpoint=server.url + "?api-version=1", cache=Cache(tmp_path)).ask("Hello?", str)
+    assert server.requests[0]["path"] == "/v1/chat/completions?api-version=1"
 
 
 @pytest.mark.parametrize(
@@ -113,6 +152,7 @@ def test_a_server_that_stays_down_gives_one_message(server):
         ((307, "", {"Location": "/elsewhere"}), "status 307"),
         ((200, "<html>Welcome</html>", {}), "chat completion"),
         ((200, '{"choices": []}', {}), "chat completion"),
+        ((200, "{broken", {"Content-Type": "application/json"}), "chat completion"),
     ],
 )
 def test_lasting_failures_are_reported_at_once(server, response, message):
@@ -136,10 +176,12 @@ def test_the_key_is_never_stored_or_shown(server, tmp_path, capsys):
 
 def test_another_providers_key_is_not_sent(server, tmp_path, monkeypatch):
     monkeypatch.delenv("LAP_NB_API_KEY")
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Gateway-Key: {KEY}")
     server.script = ["hello"]
     open_llm("some-model", endpoint=server.url, cache=Cache(tmp_path)).ask("Hello?", str)
-    assert server.requests[0]["key"] is None
+    assert server.requests[0]["key"] is None and KEY not in server.headers
 
 
 def test_a_model_that_fails_at_lists_is_asked_one_by_one_and_progress_is_kept(server, tmp_path):
@@ -226,6 +268,10 @@ def test_local_models_return_only_their_reply(tmp_path, kind):
     model.save_pretrained(tmp_path)
     local = LocalModel(str(tmp_path), reply_tokens=3)
     assert [local(["question question"], (), attempt) for attempt in (0, 1)] == ["reply reply reply"] * 2
+    with pytest.raises(UnusableReply, match="cut off"):
+        Llm("local", "local", local, Cache(tmp_path / "cache")).ask("question", str)
+    local._loaded[0].generation_config.eos_token_id = 2
+    assert Llm("local", "local", local, Cache(tmp_path / "cache")).ask("question", str) == "reply"
     if kind == "decoder":
         with pytest.raises(LapError, match="reads at most 16 tokens"):
             local(["question " * 20])

@@ -7,7 +7,6 @@ __all__ = ['MOST_WORDS', 'MOST_HOW_TO', 'ACTIONS_AT_ONCE', 'description_prompt',
            'write_descriptions']
 
 # %% ../../nbs/lib/authoring/03_describe.ipynb #fe2b070f
-import codecs
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from .llm import Llm, UnusableReply
 from ..core.errors import LapError
+from ..core.files import check_output, read_text
 from ..core.progress import progress, say
 from ..core.words import words
 from ..problem.dataset import Action, Dataset
@@ -36,8 +36,14 @@ def description_prompt(task: str, names: Sequence[str], how_to: str = "") -> str
         "The output format is the same numbered list, one line for each action, and nothing else."
     )
 
-# %% ../../nbs/lib/authoring/03_describe.ipynb #d6e2f2fd
+# %% ../../nbs/lib/authoring/03_describe.ipynb #04e68cf3
 MOST_WORDS = 80
+_REFUSAL = re.compile(
+    r"(sorry|unfortunately|as an ai|(my )?apologies)\b"
+    r"|i(['’]m| am)? (\w+ )?"
+    r"(sorry|afraid|apologi[sz]e|can ?not|can['’]t|won['’]t|will not|unable|not able|decline)\b",
+    re.IGNORECASE,
+)
 
 
 def parse_descriptions(names: Sequence[str], reply: str) -> list[str]:
@@ -54,6 +60,8 @@ def parse_descriptions(names: Sequence[str], reply: str) -> list[str]:
         sentence = (
             re.sub(rf"^{re.escape(name)}\s*(:|：| [-–—] )", "", line, flags=re.IGNORECASE).strip().strip('"')
         )
+        if _REFUSAL.match(sentence):
+            raise ValueError(f"line {number} is a refusal")
         if not set(words(sentence)) - set(words(name)):
             raise ValueError(f"line {number} says no more than the action's name")
         if len(words(sentence)) > MOST_WORDS + len(words(name)):
@@ -69,13 +77,7 @@ MOST_HOW_TO = 40_000  # Characters for one task: several times a long WikiHow ar
 
 def read_how_to(path: Path, tasks: Sequence[str]) -> dict[str, str]:
     """The text of the file at `path` that applies to each of `tasks`."""
-    try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except OSError as error:
-        raise LapError(path, f"cannot be read ({error.strerror})", "Give the path of a text file.") from error
-    except UnicodeError as error:
-        raise LapError(path, "is not UTF-8 or UTF-16 text", "Save it as plain text in UTF-8.") from error
+    text = read_text(path)
     headings = {task.casefold() for task in tasks if task}
     parts: dict[str | None, list[str]] = defaultdict(list)
     section = None
@@ -149,6 +151,7 @@ def _warn_of_likeness(actions: Sequence[Action], sentences: Sequence[str]) -> No
 
 def write_descriptions(dataset: Dataset, llm: Llm, out: Path, *, how_to: Path | str | None = None) -> Path:
     """Give every action a description in the file `out`, keeping those it has; `how_to` is a text file."""
+    check_output(out, how_to)
     actions = dataset.actions
     guides = read_how_to(Path(how_to), [action.task for action in actions]) if how_to else {}
 

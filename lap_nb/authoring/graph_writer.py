@@ -17,6 +17,7 @@ import numpy as np
 from .endpoint import Frames
 from .llm import Llm, UnusableReply
 from ..core.errors import LapError
+from ..core.files import check_output
 from ..core.progress import progress, say
 from ..hsr.graphs import StateGraph, graph_problems, parse_graph
 from ..problem.dataset import Action, Dataset
@@ -114,6 +115,7 @@ def _save(out: Path, dataset: Dataset, index: int, graph: StateGraph, model: str
 
 def write_graphs(dataset: Dataset, llm: Llm, out: Path, *, frames: int | None = None) -> Path:
     """Give every action a valid graph in the file `out`; the model sees `frames` frames of each (True: 3)."""
+    check_output(out)
     count = 3 if frames is True else frames or 0
     if count and not any(video.video_file for video in dataset.split("train")):
         raise LapError(

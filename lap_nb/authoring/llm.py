@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from .endpoint import KEY_VARIABLE, Endpoint, Frames, completions_url, read_key
+from .endpoint import KEY_VARIABLE, Endpoint, Frames, Unfinished, completions_url, read_key
 from .local_llm import LocalModel
 from ..core.cache import Cache, open_cache
 from ..core.device import CPU, Hardware
@@ -47,7 +47,12 @@ class Llm:
             return parse(str(read_document(stored, "reply").get("reply", "")))
         turns, fault = [prompt], ""
         for attempt in range(self.attempts):
-            reply = re.sub(r"(?s)^.*</think>", "", self.reply(turns, frames, attempt)).strip()
+            said = self.reply(turns, frames, attempt)
+            if isinstance(said, Unfinished):
+                turns = [prompt]  # Quoting it back would leave the next reply even less room.
+                fault = said.why
+                continue
+            reply = re.sub(r"(?s)^.*</think>", "", said).strip()
             reply = reply.encode(errors="replace").decode()  # Half an emoji cannot be written to a file.
             try:
                 answer = parse(reply)

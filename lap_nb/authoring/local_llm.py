@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .endpoint import Frames, chat_messages
+from .endpoint import Frames, Unfinished, chat_messages
 from ..core.device import CPU, Hardware, seeded
 from ..core.errors import LapError
 from ..core.pretrained import load_pretrained
@@ -92,4 +92,10 @@ class LocalModel:
                 tokens = model.generate(
                     **inputs, **sampling, max_new_tokens=min(self.reply_tokens, limit - echoed)
                 )
-        return reader.decode(tokens[0, echoed:], skip_special_tokens=True)
+        reply = reader.decode(tokens[0, echoed:], skip_special_tokens=True)
+        ends = model.generation_config.eos_token_id  # One token, a list of them, or None.
+        return (
+            reply
+            if tokens[0, -1].item() in (ends if isinstance(ends, list) else [ends])
+            else Unfinished(reply)
+        )
