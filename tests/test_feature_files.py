@@ -7,10 +7,12 @@ from collections import OrderedDict
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 
 from lap_nb.core.errors import LapError
 from lap_nb.core.pickles import load_pickle
-from lap_nb.video.features import feature_shape, read_features
+from lap_nb.video.features import feature_shape, per_second, read_features
 
 ROWS = np.random.default_rng(0).normal(size=(70, 512)).astype(np.float32)
 S3D = {"name": "x", "steps_features": -ROWS[:5], "frames_features": ROWS, "steps_ids": np.arange(5)}
@@ -22,7 +24,18 @@ def saved(save, *arrays, **named):
     return buffer.getvalue()
 
 
+def torch_saved(content, **options):
+    buffer = io.BytesIO()
+    torch.save(content, buffer, **options)
+    return buffer.getvalue()
+
+
+TENSOR = torch.from_numpy(ROWS)
 FILES = {
+    "pt": torch_saved(TENSOR.clone().requires_grad_()),
+    "old pt": torch_saved({"feats": TENSOR, "fps": 1}, _use_new_zipfile_serialization=False),
+    "safetensors": safetensors.torch.save({"clip": TENSOR[None], "timestamps_ms": torch.arange(70)}),
+    "spare axes": saved(np.save, ROWS[:, None, :, None]),
     **{f"protocol {protocol}": pickle.dumps(S3D, protocol) for protocol in (2, 3, 4, 5)},
     "numpy 1": pickle.dumps(S3D, 3).replace(b"numpy._core", b"numpy.core"),
     "bare pickle": pickle.dumps(ROWS),
@@ -85,9 +98,11 @@ class Calls:
 def test_no_format_runs_code(path):
     marker = path.with_name("ran")
     content = {"frames_features": ROWS, "extra": Calls(open, (str(marker), "w"))}
-    for file in (pickle.dumps(content), saved(np.save, content), saved(np.savez, features=content)):
+    files = [pickle.dumps(content), saved(np.save, content), saved(np.savez, features=content)]
+    hidden = {"features": TENSOR, "extra": content["extra"]}
+    for file in (*files, torch_saved(hidden), torch_saved(hidden, _use_new_zipfile_serialization=False)):
         path.write_bytes(file)
-        for read in (load_pickle, feature_shape, read_features):
+        for read in [feature_shape, read_features] + [load_pickle] * (file in files):
             with pytest.raises(LapError):
                 read(path)
     assert not marker.exists()
@@ -129,6 +144,8 @@ def test_shared_lists_are_built_once_and_loops_are_refused(path):
         (saved(np.save, np.zeros((0, 8))), "is empty"),
         (pickle.dumps({"frames_features": np.zeros((0, 512))}), "is empty"),
         (saved(np.save, np.zeros(8)), r"shape \(8,\)"),
+        (saved(np.save, np.zeros((4, 10, 8))), r"shape \(4, 10, 8\).*averaged"),
+        (torch_saved([TENSOR[0]]), "list where an array"),
         (saved(np.save, np.array([["a"]])), "not real numbers"),
         (saved(np.save, np.array([[0.0], [1e300]])), "infinite values in 1 rows, first at second 1"),
         (saved(np.savez, a=ROWS[:1], b=ROWS[:1]), "it holds a, b"),
@@ -142,3 +159,17 @@ def test_a_bad_feature_file_is_named_with_its_cause(content, message, path):
     path.write_bytes(content)
     with pytest.raises(LapError, match=f"video.npy: .*{message}"):
         read_features(path)
+
+
+def test_bfloat16_is_widened(path):
+    for content in (torch_saved(TENSOR.bfloat16()), safetensors.torch.save({"x": TENSOR.bfloat16()})):
+        path.write_bytes(content)
+        assert np.allclose(read_features(path), ROWS, rtol=1e-2)
+
+
+@pytest.mark.parametrize("rate", [0.25, 25 / 64, 1, 25 / 16, 2, 15, 29.97])
+def test_each_second_shows_that_second_at_any_rate(rate):
+    clock = (np.arange(round(3000 * rate)) + 0.5) / rate
+    seconds = per_second(clock[None], "clock", rate, "width-first")[:, 0]
+    assert abs(len(seconds) - 3000) <= 1 / rate + 1
+    assert np.abs(seconds - (np.arange(len(seconds)) + 0.5)).max() <= 1.01 / rate

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.display import html_table
+from ..video.features import FeatureLayout, read_features
 
 # %% ../../nbs/1_problem/00_dataset.ipynb #c0317f88
 Split = Literal["train", "val", "test"]
@@ -49,6 +50,14 @@ class Video:
     feature_file: Path | None = None
     video_file: Path | None = None
     step_features: NDArray[np.float32] | None = field(default=None, compare=False, repr=False)
+    feature_rate: float = 1
+    feature_layout: FeatureLayout = "time-first"
+
+    def features(self) -> NDArray[np.float32]:
+        """The content of `feature_file`, as (seconds, width)."""
+        if self.feature_file is None:
+            raise ValueError(f"video {self.name} has no feature file")
+        return read_features(self.feature_file, self.feature_rate, self.feature_layout)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from ..core.display import html_table
 from ..core.errors import LapError
 from ..core.files import read_document, read_text
+from ..video.features import per_second, read_array, stated_rate
 
 # %% ../../nbs/lib/runs/03_run_folder.ipynb #b679fd0d
 LABELS = {
@@ -69,7 +72,7 @@ class Run:
         if not (self.folder / "metrics.json").is_file():
             remedy = "Give the --out folder of `lap-nb run`; if it was interrupted, repeat that command."
             raise LapError(self.folder, "is not a finished run", remedy)
-        return read_document(self.folder / "metrics.json", "run")
+        return read_document(self.folder / "metrics.json", "run", newest=2)
 
     @cached_property
     def predictions(self) -> list[dict[str, Any]]:
@@ -99,6 +102,17 @@ class Run:
             self.actions[action]["name"] if 0 <= action < len(self.actions) else "unknown" for action in plan
         ]
 
+    def features(self, source: Path | NDArray[Any]) -> NDArray[Any]:
+        """A feature file or array, read at the rate and in the layout of this run's training features."""
+        array = read_array(source) if isinstance(source, Path) else source
+        if array.ndim == 1:
+            return array
+        settings, notes = self.metrics["settings"], self.metrics.get("data_notes", {})
+        stated = stated_rate(source) if isinstance(source, Path) else None
+        rate = settings.get("feature_rate") or stated or notes.get("feature_rate", 1)
+        name = source if isinstance(source, Path) else "the array"
+        return per_second(array, name, rate, settings.get("feature_layout", "time-first"))
+
     @property
     def title(self) -> str:
         """What was run, with any warning that belongs beside its figures."""
@@ -106,7 +120,8 @@ class Run:
         method = settings["method"] + (" (uses test labels)" if metrics["uses_test_labels"] else "")
         dataset = settings["dataset"] + (" (synthetic)" if metrics["synthetic"] else "")
         windows = f"{metrics['windows']:,} {settings['evaluate_on']} windows"
-        return f"{method} on {dataset}, T={settings['horizon']}, {windows}"
+        length = "any length" if settings.get("question") == "length" else f"T={settings['horizon']}"
+        return ", ".join([f"{method} on {dataset}", length, windows, *metrics.get("given", [])])
 
     def _remarks(self) -> list[str]:
         blind = f"The best guess that ignores the video has an SR of {self.metrics['blind_sr']:.1f}."
