@@ -14,12 +14,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from ..core.errors import LapError
 from ..problem.intervals import bootstrap_interval
+from .pools import Pool
 from .tables import Estimate
-from .theme import panels, series_style
+from .theme import label_text, panels, series_style
 from ..runs.run_folder import LABELS, Run
-from ..runs.scoring import record_scores
 
 # %% ../../nbs/lib/reports/02_comparisons.ipynb #dcbe745d
 def estimate(scores: ArrayLike, videos: Sequence[str], *, signed: bool = False, digits: int = 1) -> Estimate:
@@ -30,17 +29,7 @@ def estimate(scores: ArrayLike, videos: Sequence[str], *, signed: bool = False, 
 
 def paired_difference(run: Run, reference: Run, metric: str = "sr") -> Estimate:
     """How much higher `run` scores than `reference`, on the same windows."""
-    ours, theirs = (
-        [(r["video"], r["first_step"], r["truth"]) for r in each.predictions] for each in (run, reference)
-    )
-    if ours != theirs:
-        raise LapError(
-            run.folder,
-            f"has other windows than {reference.folder}",
-            "Compare runs of one dataset and horizon.",
-        )
-    difference = record_scores(run.predictions)[metric] - record_scores(reference.predictions)[metric]
-    return estimate(difference, [video for video, _, _ in ours], signed=True)
+    return Pool([run]).difference(Pool([reference]), metric)
 
 # %% ../../nbs/lib/reports/02_comparisons.ipynb #84d25511
 FLAG = " (uses test labels)"
@@ -52,13 +41,11 @@ def compare(
 ) -> pd.DataFrame:
     """A row for each run, with its paired difference from the run `against`, or else from the first."""
     reference = next((label for label in runs if label.removesuffix(FLAG) == against), next(iter(runs), ""))
+    pools = {label: Pool([run]) for label, run in runs.items()}
     rows = []
-    for label, run in runs.items():
-        row: dict[str, Any] = {"Run": label}
-        row |= {
-            LABELS[name]: Estimate(run.metrics[name], *run.metrics["intervals"][name]) for name in metrics
-        }
-        difference = None if label == reference else paired_difference(run, runs[reference])
+    for label, pool in pools.items():
+        row: dict[str, Any] = {"Run": label} | {LABELS[name]: pool.estimate(name) for name in metrics}
+        difference = None if label == reference else pool.difference(pools[reference], "sr")
         rows.append(row | {DIFFERENCE: difference, "Against": reference if difference else ""})
     return pd.DataFrame(rows)
 
@@ -69,11 +56,20 @@ def stack(heading: str, blocks: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
         [{heading: name} | row for name, block in blocks.items() for row in block.to_dict("records")]
     )
 
-# %% ../../nbs/lib/reports/02_comparisons.ipynb #f5e5af27
-def _draw_estimate(axes: Any, cell: Estimate, row: int, flagged: bool) -> None:
-    style = series_style(int(flagged))
-    axes.plot([cell.low, cell.high], [row, row], color=style["color"])
-    axes.plot(cell.value, row, **style)
+# %% ../../nbs/lib/reports/02_comparisons.ipynb #9217ba32
+def _draw_rows(axes: Any, records: Sequence[dict[str, Any] | None], column: str) -> None:
+    for row, record in enumerate(records):
+        if record and isinstance(cell := record[column], Estimate):
+            style = series_style(int(record["Run"].endswith(FLAG)))
+            axes.plot([cell.low, cell.high], [row, row], color=style["color"])
+            axes.plot(cell.value, row, **style)
+            if not cell.signed:
+                beside = {"xytext": (4, 0), "textcoords": "offset points", "va": "center", "size": 6}
+                axes.annotate(f"{cell.value:.1f}", (cell.high, row), **beside)
+        elif record and record.get("Reference", True):
+            axes.text(
+                0, row, "reference", ha="center", va="center", size=6, bbox={"color": "white", "pad": 1}
+            )
 
 
 def comparison_plot(frame: pd.DataFrame) -> Figure:
@@ -82,34 +78,20 @@ def comparison_plot(frame: pd.DataFrame) -> Figure:
     stacked = frame.columns[0] != "Run"
     for name, block in frame.groupby(frame.columns[0], sort=False) if stacked else [("", frame)]:
         rows += [(name, None)] * stacked + [(record["Run"], record) for record in block.to_dict("records")]
-    figure, (left, right) = panels(1, 2, height=0.55 + 0.17 * len(rows), sharey=True)
-    right.axvline(0, color="0.4", linewidth=0.8)
-    left.set_yticks(range(len(rows)), [label for label, _ in rows])
-    for row, ((label, record), tick) in enumerate(zip(rows, left.get_yticklabels(), strict=True)):
-        if record is None:
-            tick.set_fontweight("bold")
-            continue
-        _draw_estimate(left, record["SR"], row, label.endswith(FLAG))
-        left.annotate(
-            f"{record['SR'].value:.1f}",
-            (record["SR"].high, row),
-            (5, 0),
-            textcoords="offset points",
-            va="center",
-            size=6,
-        )
-        if record["Against"]:
-            _draw_estimate(right, record[DIFFERENCE], row, label.endswith(FLAG))
-        else:
-            right.text(
-                0, row, "reference", ha="center", va="center", size=6, bbox={"color": "white", "pad": 1}
-            )
-    right.update_datalim([(-1, 0), (1, 0)])  # Or runs that tie would get an axis in hundredths.
-    right.margins(x=0.12)
-    left.set(
-        xlabel="Success rate (%)",
-        ylim=(len(rows) - 0.4, -0.6),
-        xlim=(0, 1.15 * max(1, *(cell.high for cell in frame["SR"]))),
-    )
-    right.set(xlabel="Paired difference (points)")
+    labels = [label_text(label) for label, _ in rows]
+    records = [record for _, record in rows]
+    height = 0.7 + len(rows) * (0.17 + 0.08 * max(label.count("\n") for label in labels))
+    figure, (left, *right) = panels(1, 1 + frame[DIFFERENCE].notna().any(), height=height, sharey=True)
+    left.set_yticks(range(len(rows)), labels)
+    for record, tick in zip(records, left.get_yticklabels(), strict=True):
+        tick.set_fontweight("normal" if record else "bold")
+    _draw_rows(left, records, "SR")
+    left.set(xlabel="Success\nrate (%)", ylim=(len(rows) - 0.4, -0.6))
+    left.set(xlim=(0, 1.25 * max(1, *(cell.high for cell in frame["SR"]))))
+    for axes in right:
+        axes.axvline(0, color="0.4", linewidth=0.8)
+        _draw_rows(axes, records, DIFFERENCE)
+        axes.update_datalim([(-1, 0), (1, 0)])  # Or runs that tie would get an axis in hundredths.
+        axes.margins(x=0.2)
+        axes.set(xlabel="Difference\n(points)")
     return figure
