@@ -40,7 +40,7 @@ def role_of(heading: str) -> Role:
 # %% ../../nbs/4_procedure/details/10_outline.ipynb #4047c486
 _HIDDEN = re.compile(r"\A---\n(?=[\w-]+:).*?\n---$|<!--.*?(-->|\Z)", re.DOTALL | re.MULTILINE)
 _NUMBER = re.compile(
-    r"(?P<indent>\s*)(?:#+ *)?(?P<bold>\*\*)?step *(?P<n>\d{1,4})(?!\d) *[.:)–—-]? *"
+    r"(?P<indent>\s*)(?:[#*+•-]+ +)?(?P<bold>\*\*)?step *(?P<n>\d{1,4})(?!\d) *[.:)–—-]? *"
     r"|(?P<inset>\s*)(?P<strong>\*\*)?[(（]?(?P<m>\d{1,4})(?:[.:．](?!\d)|[)）、]| +[–—-](?= +\D)|\t)\s*",
     re.IGNORECASE,
 )
@@ -134,7 +134,7 @@ def _item(item: SyntaxTreeNode, line: int, origins: list[int]) -> Iterator[Block
 def _blocks(nodes: list[SyntaxTreeNode], origins: list[int]) -> Iterator[Block]:
     for node in nodes:
         line = origins[node.map[0]] if node.map else 0
-        if node.type in ("bullet_list", "ordered_list"):
+        if node.type in ("bullet_list", "ordered_list", "blockquote"):
             yield from _blocks(node.children, origins)
         elif node.type == "list_item":
             yield from _item(node, line, origins)

@@ -171,7 +171,7 @@ def find_steps(text: str, path: Path) -> list[tuple[str, list[str], list[str]]]:
         else:
             passed += _notes(task, [])
     if not found:
-        cause = "has no list of two steps or more" if text.strip() else "is empty"
+        cause = "has no list of two steps or more"
         raise LapError(path, cause, 'Write a step a line, as in "1. Boil the water", under a "# heading".')
     found[-1][2].extend(passed)
     return found

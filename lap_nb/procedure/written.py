@@ -6,15 +6,17 @@
 __all__ = ['MAX_STEPS', 'MAX_BYTES', 'SUFFIXES', 'Written', 'read_written', 'dataset_procedures', 'with_unfilmed']
 
 # %% ../../nbs/4_procedure/03_written.ipynb #138230fd
+import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 import networkx as nx
 
-from ..core.errors import LapError, suggest
-from ..core.files import read_json, read_text
+from ..core.errors import LapError, first_line, suggest
+from ..core.files import read_text
 from ..core.progress import say
 from ..core.words import words
 from ..datasets.captaincook4d import _action
@@ -51,21 +53,32 @@ def _chain(length: int) -> tuple[tuple[int, int], ...]:
     return tuple((place, place + 1) for place in range(length - 1))
 
 # %% ../../nbs/4_procedure/03_written.ipynb #658d0da9
-MAX_STEPS, MAX_BYTES = 200, 1_000_000
+MAX_STEPS, MAX_BYTES = 200, 250_000
 _GRAPH = 'Write {"steps": {"1": "boil water", "2": "pour"}, "edges": [[1, 2]]}, each edge earlier step first.'
 
 
-def _graph(path: Path) -> nx.DiGraph:
-    """A task graph file's steps by key, each with its `text`, checked."""
-    match read_json(path, _GRAPH):
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} is used twice")
+    return dict(pairs)
+
+
+def _graph(text: str, path: Path) -> nx.DiGraph:
+    """A task graph's steps by key, each with its `text`, checked."""
+    try:
+        content = json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise LapError(path, f"is not valid JSON ({first_line(error)})", _GRAPH) from error
+    match content:
         case {"steps": dict(steps), "edges": list(edges)}:
             graph = nx.DiGraph()
         case _:
             raise LapError(path, 'is not a task graph, with "steps" by number and "edges"', _GRAPH)
-    for key, text in steps.items():
-        if not isinstance(text, str) or not text.strip():
+    for key, step in steps.items():
+        if not isinstance(step, str) or not step.strip():
             raise LapError(path, f"step {key} has no text", _GRAPH)
-        graph.add_node(key.strip(), text=" ".join(text.split()), place=len(graph))
+        graph.add_node(key.strip(), text=" ".join(step.split()), place=len(graph))
     for edge in edges:
         if not isinstance(edge, list) or len(edge) != 2:
             raise LapError(path, f"the edge {str(edge)[:60]} is not a pair", _GRAPH)
@@ -83,8 +96,8 @@ def _graph(path: Path) -> nx.DiGraph:
     return graph
 
 
-def _read_graph(path: Path) -> Written:
-    graph = _graph(path)
+def _read_graph(text: str, path: Path) -> Written:
+    graph = _graph(text, path)
     order = nx.lexicographical_topological_sort(graph, key=lambda key: graph.nodes[key]["place"])
     keys = [key for key in order if graph.nodes[key]["text"].upper() not in ("START", "END")]
     if len(keys) < 2:
@@ -107,14 +120,15 @@ def _read_file(path: Path) -> list[Written]:
     if path.suffix.lower() not in (*SUFFIXES, ""):
         raise LapError(path, "is not a written procedure", f"Save it as text: {', '.join(SUFFIXES)}.")
     if path.is_file() and path.stat().st_size > MAX_BYTES:
-        raise LapError(path, "is over 1 MB, too long for a written procedure", "Give each task a file.")
+        raise LapError(path, "is over 250 KB, too long for a written procedure", "Give each task a file.")
+    text = read_text(path, "Give the path of a Markdown, text or task graph file.")
+    if not text.strip():
+        raise LapError(path, "is empty", 'Write a step a line, as in "1. Boil the water".')
     if path.suffix.lower() == ".json":
-        return [_read_graph(path)]
+        return [_read_graph(text, path)]
     return [
         Written(task, tuple(steps), _chain(len(steps)), notes=tuple(notes))
-        for task, steps, notes in find_steps(
-            read_text(path, "Give the path of a Markdown or text file."), path
-        )
+        for task, steps, notes in find_steps(text, path)
     ]
 
 
