@@ -19,7 +19,7 @@ from ..core.errors import LapError, first_line, suggest
 from ..core.files import read_text
 from ..core.progress import say
 from ..core.words import words
-from ..datasets.captaincook4d import _action
+from ..datasets.captaincook4d import parse_action
 from ..problem.dataset import Action, Dataset
 from .recipes import find_steps
 
@@ -78,7 +78,7 @@ def _graph(text: str, path: Path) -> nx.DiGraph:
     for key, step in steps.items():
         if not isinstance(step, str) or not step.strip():
             raise LapError(path, f"step {key} has no text", _GRAPH)
-        graph.add_node(key.strip(), text=" ".join(step.split()), place=len(graph))
+        graph.add_node(key.strip(), text=" ".join(step.split()))
     for edge in edges:
         if not isinstance(edge, list) or len(edge) != 2:
             raise LapError(path, f"the edge {str(edge)[:60]} is not a pair", _GRAPH)
@@ -98,8 +98,8 @@ def _graph(text: str, path: Path) -> nx.DiGraph:
 
 def _read_graph(text: str, path: Path) -> Written:
     graph = _graph(text, path)
-    order = nx.lexicographical_topological_sort(graph, key=lambda key: graph.nodes[key]["place"])
-    keys = [key for key in order if graph.nodes[key]["text"].upper() not in ("START", "END")]
+    order = nx.lexicographical_topological_sort(graph, key=lambda key: (len(key), key))
+    keys = [key for key in order if _key(graph.nodes[key]["text"]) not in ("start", "end")]
     if len(keys) < 2:
         raise LapError(path, "has fewer than two steps", _GRAPH)
     steps = [graph.nodes[key]["text"] for key in keys]
@@ -107,7 +107,7 @@ def _read_graph(text: str, path: Path) -> Written:
     if all(hyphen for _, hyphen, _ in verbs) and any(
         rest.startswith(verb.strip()) for verb, _, rest in verbs
     ):
-        steps = [_action(step, "").description for step in steps]  # CaptainCook4D's "Pour-Pour 1 egg".
+        steps = [parse_action(step, "").description for step in steps]  # CaptainCook4D's "Pour-Pour 1 egg".
     places = {key: place for place, key in enumerate(keys)}
     edges = sorted((places[earlier], places[later]) for earlier, later in graph.subgraph(keys).edges)
     return Written(path.stem, tuple(steps), tuple(edges))
