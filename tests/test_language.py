@@ -140,6 +140,39 @@ def test_nobody_approves_words_they_have_not_seen(tmp_path):
     assert second.boxes["answer"].value == "New."
 
 
+def test_buttons_wait_until_a_warning_has_been_read(tmp_path):
+    first, second = (GraphReview(TIRE, tmp_path / "graphs.json") for _ in range(2))
+    first.boxes["answer"].value = "New."
+    first.save()
+    second.approve_button.click()
+    second.boxes["question"].value = "Still warned?"
+    assert second.approve_button.disabled and second.save_button.disabled and second.warning.value
+    second.checked_button.click()
+    assert not second.approve_button.disabled and not second.warning.value
+
+
+def test_typing_that_arrives_late_goes_to_its_own_action(tmp_path):
+    review = GraphReview(TIRE, tmp_path / "graphs.json")
+    box = review.boxes["answer"]
+    review.next_unreviewed()
+    box.value = "Late."
+    assert (review.drafts.is_edited(0), review.drafts.is_edited(1)) == (True, False)
+
+
+def test_unsaved_edits_outlast_the_kernel_and_yield_to_a_newer_save(tmp_path):
+    out = tmp_path / "graphs.json"
+    leaving, staying = GraphReview(TIRE, out), GraphReview(TIRE, out)
+    staying.boxes["question"].value = "Theirs?"
+    staying.save()
+    leaving.boxes["answer"].value = "Mine."
+    back = GraphReview(TIRE, out)
+    assert back.boxes["answer"].value == "Mine." and "1 unsaved (jack up)" in back.status.value
+    back.save()
+    assert "someone else" in back.status.value and back.boxes["question"].value == "Theirs?"
+    back.save()
+    assert not list(tmp_path.glob("*.drafts"))
+
+
 def test_a_failed_save_keeps_the_draft(tmp_path):
     out = tmp_path / "graphs.json"
     review = GraphReview(TIRE, out)
