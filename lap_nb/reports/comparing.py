@@ -92,7 +92,7 @@ def _wide(cells: Sequence[_Cell], metrics: Sequence[str]) -> tuple[pd.DataFrame,
         contests.setdefault((task, cell.row.endswith(FLAG)), {}).setdefault(cell.column, []).append(cell)
     heads = [("", "Task")] * any(cell.task is not None for cell in cells) + [("", "Method"), ("", "Seeds")]
     for column in dict.fromkeys(cell.column for cell in cells):
-        paired = any(cell.reference for cell in cells if cell.column == column)
+        paired = any(cell.reference not in (None, cell.pool) for cell in cells if cell.column == column)
         heads += [
             (column, LABELS[name] + part) for name in metrics for part in ["", " difference"][: 1 + paired]
         ]
@@ -211,9 +211,10 @@ def _save(comparison: Comparison, figure: Figure, folder: Path, bare: bool) -> N
     write_text(folder / "comparison.csv", csv_text([names, *(map(row.get, names) for row in rows)]))
     write_text(folder / "comparison.md", table.markdown())
     write_text(folder / "comparison.tex", table.latex())
+    heading = "Success rate, as measured."
     if bare:
-        save_bare(figure, folder, "comparison", [table.heading, *table.notes])
-    add_caption(figure, table.heading, table.notes)
+        save_bare(figure, folder, "comparison", [heading, *table.notes])
+    add_caption(figure, heading, table.notes)
     save_figure(figure, folder, "comparison")
 
 # %% ../../nbs/lib/reports/12_comparing.ipynb #d2c1f827

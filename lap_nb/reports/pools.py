@@ -6,7 +6,7 @@
 __all__ = ['window_key', 'Pool']
 
 # %% ../../nbs/lib/reports/10_pools.ipynb #ab463bf9
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -45,14 +45,18 @@ def _tasks(run: Run) -> list[str]:
     records = _in_order(run)
     if all("task" in record for record in records):
         return [record["task"] for record in records]
-    found: dict[str, set[str]] = defaultdict(set)
-    if (run.folder / "actions.json").exists():
-        for record in records:
-            found[record["video"]] |= {run.actions[action]["task"] for action in record["truth"]} - {""}
-    if any(len(found[record["video"]]) != 1 for record in records):
+    actions: dict[str, set[int]] = defaultdict(set)
+    for record in records:
+        actions[record["video"]].update(record["truth"])
+    tasks = {}
+    for video, own in actions.items() if (run.folder / "actions.json").exists() else ():
+        votes = Counter(filter(None, (run.actions[action]["task"] for action in own)))
+        if 2 * max(votes.values(), default=0) > votes.total():
+            tasks[video] = votes.most_common(1)[0][0]
+    if tasks.keys() != actions.keys():
         remedy = "Score its predictions against the dataset, with `lap-nb score --dataset --data --out`."
         raise LapError(run.folder, "does not say which task each window belongs to", remedy)
-    return [min(found[record["video"]]) for record in records]
+    return [tasks[record["video"]] for record in records]
 
 # %% ../../nbs/lib/reports/10_pools.ipynb #2d756c44
 class Pool:

@@ -89,8 +89,8 @@ def _latex_cell(cell: Any) -> str:
     value, interval = str(cell).replace("-", "$-$").replace("+", "$+$").split(" ", 1)
     return (rf"\textbf{{{value}}}" if cell.best else value) + rf" {{\scriptsize {interval}}}"
 
-# %% ../../nbs/lib/reports/01_tables.ipynb #d0409177
-ROWS_ON_A_PAGE = 40
+# %% ../../nbs/lib/reports/01_tables.ipynb #95d91de8
+ROWS_ON_A_PAGE = 32
 
 
 def _latex_line(cells: Iterable[Any]) -> str:
@@ -112,23 +112,24 @@ def _latex_head(columns: Sequence[Any]) -> list[str]:
 def _latex(frame: pd.DataFrame, caption: str, breaks: Sequence[int]) -> list[str]:
     head = [r"\toprule", *_latex_head(list(frame.columns)), r"\midrule"]
     rows = enumerate(frame.itertuples(index=False))
-    body = [r"\midrule " * (number in breaks) + _latex_line(row) for number, row in rows]
+    body = [
+        r"\midrule " * (number in breaks and number % ROWS_ON_A_PAGE > 0) + _latex_line(row)
+        for number, row in rows
+    ]
     numeric = (
         any(isinstance(cell, Estimate | int | float) and pd.notna(cell) for cell in cells)
         for _, cells in frame.items()
     )
     alignment = "".join("r" if is_number else "l" for is_number in numeric)
-    if len(body) > ROWS_ON_A_PAGE:
-        return [
-            r"% Needs \usepackage{booktabs,longtable}", r"{\footnotesize",
-            rf"\begin{{longtable}}{{{alignment}}}", rf"\caption{{{caption}}} \\",
-            *head, r"\endfirsthead", *head, r"\endhead", *body, r"\bottomrule", r"\end{longtable}}",
+    lines = [r"% Needs \usepackage{booktabs,graphicx}"]
+    for first in range(0, len(body), ROWS_ON_A_PAGE):
+        lines += [
+            r"\begin{table}", rf"\caption{{{'Continued.' if first else caption}}}", r"\smallskip\centering",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{alignment}}}", *head, *body[first : first + ROWS_ON_A_PAGE],
+            r"\bottomrule", r"\end{tabular}}", r"\end{table}",
         ]  # fmt: skip
-    return [
-        r"% Needs \usepackage{booktabs,graphicx}", r"\begin{table}", rf"\caption{{{caption}}}", r"\centering",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{alignment}}}", *head, *body, r"\bottomrule", r"\end{tabular}}", r"\end{table}",
-    ]  # fmt: skip
+    return lines
 
 # %% ../../nbs/lib/reports/01_tables.ipynb #a750f793
 @dataclass(frozen=True, eq=False)
