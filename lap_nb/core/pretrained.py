@@ -14,12 +14,33 @@ from .errors import LapError, first_line
 from .fingerprints import fingerprint
 
 # %% ../../nbs/lib/core/06_pretrained.ipynb #3f186ba9
+_NO_KERNELS = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}
+_NEED_KERNELS = {
+    *("eetq", "fbgemm_fp8", "fp8", "gguf", "metal", "mxfp4", "mxfp8", "nvfp4"),  # Quantised formats.
+    *("mra", "rwkv", "sam3_video", "yoso"),  # Architectures.
+}
+
+
+def _refuse_kernels(name: str) -> None:
+    from transformers import AutoConfig
+
+    config = load_pretrained(AutoConfig, name)
+    for part in (config, config.get_text_config()):
+        quantised = getattr(part, "quantization_config", None) or {}
+        for kind in _NEED_KERNELS & {part.model_type, quantised.get("quant_method")}:
+            cause = f"is a {kind} model, for which transformers downloads and runs compiled code"
+            raise LapError(name, cause, "Choose another model, or this one's unquantised weights.")
+
+
 def load_pretrained(loader: Any, name: str, **options: Any) -> Any:
     """`loader.from_pretrained(name)`, where `loader` is a transformers class."""
     from transformers.utils import logging  # Imported late: it takes seconds, and not every method needs it.
 
     logging.disable_progress_bar()
     options = {"trust_remote_code": False, **options}
+    if hasattr(loader, "from_config") or hasattr(loader, "_from_config"):  # Only models have these.
+        _refuse_kernels(name)
+        options |= _NO_KERNELS
     with suppress(Exception):
         loaded = loader.from_pretrained(name, local_files_only=True, **options)
         # With only a model's config on disk, a tokenizer loads "successfully" with no words in it.
