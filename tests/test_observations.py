@@ -18,10 +18,9 @@ from lap_nb.core.device import CPU, Hardware, seeded
 from lap_nb.core.errors import LapError
 from lap_nb.datasets.demo import demo_dataset
 from lap_nb.datasets.readers import read_benchmark
-from lap_nb.problem import observations
 from lap_nb.problem.dataset import Step, Video
 from lap_nb.problem.observations import Glimpse, Observer
-from lap_nb.video import frame_cache, frame_encoders
+from lap_nb.video import encoding, frame_cache, frame_encoders
 from lap_nb.video.decoding import read_frames, write_video
 from lap_nb.video.frame_encoders import load_frame_encoder
 
@@ -111,7 +110,7 @@ def test_each_needed_second_is_encoded_once(observer, glimpses, encoded, monkeyp
     assert np.array_equal(
         clips.features[3], list(load_frame_encoder(observer.frame_encoder, CPU).encode(frames))
     )
-    monkeypatch.setattr(observations, "load_frame_encoder", None)  # A warm cache loads no model.
+    monkeypatch.setattr(encoding, "load_frame_encoder", None)  # A warm cache loads no model.
     single = replace(observer, frames_per_glimpse=1).observe(glimpses)
     within_the_step = torch.where(clips.is_goal[:, None], clips.features[:, 0], clips.features[:, 1])
     assert clips.is_goal.any() and torch.equal(single.features[:, 0], within_the_step)
@@ -222,7 +221,7 @@ def test_two_runs_divide_the_videos_between_them(tmp_path):
 
 
 def test_s3d_is_asked_for_whole_seconds(observer, glimpses, monkeypatch):
-    network = SimpleNamespace(encode_seconds=lambda path, seconds: np.float32(seconds)[:, None])
+    network = SimpleNamespace(encode=lambda many: (np.float32([n]) for _, seconds in many for n in seconds))
     monkeypatch.setattr("lap_nb.pretrained.s3d.load_s3d_encoder", lambda *_, **__: network)
     clips = replace(observer, frame_encoder="milnce:weights").observe(glimpses[3:4])
     assert clips.features.flatten().tolist() == [14, 15, 16]

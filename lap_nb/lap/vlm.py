@@ -24,6 +24,7 @@ from ..core.training import memory_advice, train
 from .captions import Captioner, Captions, CaptionSampling, Forcing, draw_tokens, sampling_noise
 from ..pretrained.prompts import QUESTION, Prompter, load_prompter, reply_tokens
 from ..video.clips import Clips
+from ..video.feeding import feeding
 from ..video.pixels import clip_frames
 
 # %% ../../nbs/2_lap/details/11_vlm.ipynb #4012a510
@@ -134,13 +135,13 @@ class VlmCaptioner(Captioner):
 
         def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
             replies = [self.replies[action] for action in actions[indices].tolist()]
-            return {
-                "caption": _reply_loss(self.model, self._prompt(clips[indices], hardware), replies, self.end)
-            }
+            prompt = self._prompt(batch(indices, step), hardware)
+            return {"caption": _reply_loss(self.model, prompt, replies, self.end)}
 
         with memory_advice("loading the captioner"):
             self._move(hardware)
-        train(self, loss, len(clips), schedule, name="captioner", hardware=hardware, folder=folder)
+        with feeding(clips, schedule, folder) as batch:
+            train(self, loss, len(clips), schedule, name="captioner", hardware=hardware, folder=folder)
 
     @torch.no_grad()
     def caption(self, clips: Clips, sampling: CaptionSampling, hardware: Hardware = CPU) -> Captions:
