@@ -27,9 +27,6 @@ def parse_action(text: str, recipe: str) -> Action:
     return Action(name, recipe, name if has_verb else f"{verb} {name}")
 
 
-_action = parse_action
-
-
 def _read_actions(recordings: dict[str, Any]) -> dict[int, Action]:
     """Actions by step id, in the order of those ids."""
     texts: defaultdict[int, Counter[str]] = defaultdict(Counter)

@@ -10,14 +10,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from ..core.errors import LapError
 from ..core.fingerprints import fingerprint
 from .media import Media, survey
 from .problems import Problem, quoted
-from .table import Row, agreed, read_table
+from .rates import Extent, check_fit
+from .table import IMPORT_REMEDY, Row, agreed, read_table
 from ..problem.dataset import Split
+from ..video.features import FeatureLayout
 
 # %% ../../nbs/lib/datasets/11_check.ipynb #e2f86899
 _TABLES = ("steps.csv", "steps.tsv", "steps.xlsx")
@@ -33,7 +35,7 @@ def _locate(given: Path, problems: list[Problem]) -> tuple[Path, Path, Path]:
         raise LapError(given, f"is not a folder that can be read ({error.strerror})", remedy) from error
     tables = [given] if given.is_file() else [entries[name] for name in _TABLES if name in entries]
     if not tables:
-        raise LapError(given, "has no steps.csv, steps.tsv or steps.xlsx", remedy)
+        raise LapError(given, "has no steps.csv, steps.tsv or steps.xlsx", IMPORT_REMEDY)
     for other in tables[1:]:
         problems.append(Problem(other, 0, f"is ignored in favour of {tables[0].name}", "Keep one.", False))
     return tables[0], entries.get("features", folder / "features"), entries.get("videos", folder / "videos")
@@ -58,7 +60,11 @@ def seeded_split(tasks: Mapping[str, str], seed: int) -> dict[str, Split]:
     order = sorted(tasks, key=lambda video: (tasks[video], fingerprint(seed, video)))
     return dict(zip(order, cycle(_DEAL)))
 
-# %% ../../nbs/lib/datasets/11_check.ipynb #196cd5e1
+# %% ../../nbs/lib/datasets/11_check.ipynb #dbcf31ca
+def _first_rows(rows: Sequence[Row]) -> dict[str, int]:
+    return {row.video: row.number for row in sorted(rows, key=lambda row: -row.number)}
+
+
 def _missing(table: Path, first_rows: Mapping[str, int], media: Media) -> Iterator[Problem]:
     for video, number in first_rows.items():
         if video not in media.files:
@@ -69,9 +75,10 @@ def _missing(table: Path, first_rows: Mapping[str, int], media: Media) -> Iterat
 
 
 def _overruns(table: Path, rows: Sequence[Row], media: Media) -> Iterator[Problem]:
-    remedy = "Correct the times. They are seconds, mm:ss or hh:mm:ss, and features have one row a second."
+    remedy = "Correct the times, which are seconds, mm:ss or hh:mm:ss. Or set feature_rate, if it is wrong."
     for row in rows:
-        if row.video in media.seconds and row.end > media.seconds[row.video] + 1:
+        slack = max(1, 1 / media.extents[row.video].rate) if row.video in media.extents else 1
+        if row.video in media.seconds and row.end > media.seconds[row.video] + slack:
             file = f"{quoted(media.files[row.video].name)} ({media.seconds[row.video]:g} seconds)"
             yield Problem(
                 table, row.number, f"the step ends at {row.end:g} seconds, past the end of {file}", remedy
@@ -81,10 +88,12 @@ def _overruns(table: Path, rows: Sequence[Row], media: Media) -> Iterator[Proble
 def _side_by_side(features: Media, videos: Media) -> Iterator[Problem]:
     """Warnings about videos that lie beside the features in use."""
     yield from (replace(problem, is_error=False) for problem in videos.problems)
-    for name, rows in features.seconds.items():
-        if name in videos.seconds and abs(rows - videos.seconds[name]) > 2 + 0.05 * rows:
-            cause = f"has {rows:g} rows for a video of {videos.seconds[name]:g} seconds"
-            yield Problem(features.files[name], 0, cause, "Extract one row a second.", is_error=False)
+    for name, extent in features.extents.items():
+        slack = max(2, 1 / extent.rate) + 0.05 * extent.seconds
+        if name in videos.seconds and abs(extent.seconds - videos.seconds[name]) > slack:
+            cause = f"has {extent.rows} rows for a video of {videos.seconds[name]:g} seconds"
+            remedy = f"That would fit feature_rate={extent.rows / videos.seconds[name]:.3g}."
+            yield Problem(features.files[name], 0, cause, remedy, is_error=False)
 
 # %% ../../nbs/lib/datasets/11_check.ipynb #2ec6ea8b
 def _split_problems(table: Path, rows: Sequence[Row], splits: Mapping[str, Split]) -> Iterator[Problem]:
@@ -102,7 +111,7 @@ def _split_problems(table: Path, rows: Sequence[Row], splits: Mapping[str, Split
             remedy = "Its windows are still scored; add a training video that shows it."
             yield Problem(table, row.number, cause, remedy, is_error=False)
 
-# %% ../../nbs/lib/datasets/11_check.ipynb #d0d650b5
+# %% ../../nbs/lib/datasets/11_check.ipynb #5d2d6d24
 @dataclass
 class Findings:
     """What a folder holds. `splits` lists the videos to use, and `media` is features, videos or none."""
@@ -113,33 +122,46 @@ class Findings:
     media: str = "none"
     feature_files: dict[str, Path] = field(default_factory=dict)
     video_files: dict[str, Path] = field(default_factory=dict)
+    extents: dict[str, Extent] = field(default_factory=dict)
 
 
-def _inspect(given: Path, split_seed: int, found: Findings) -> None:
+def _inspect_media(
+    table: Path, features: Media, videos: Media, layout: FeatureLayout, found: Findings
+) -> None:
+    media = max(features, videos, key=lambda media: (len(media.files), bool(media.unused)))
+    if not media.files and not media.unused:
+        remedy = "Only methods that are told the true ends can run. Add features/ or videos/ for the others."
+        found.problems.append(Problem(table.parent, 0, "has no features or videos", remedy, is_error=False))
+        return
+    found.media = media.folder.name.lower()
+    found.video_files = {name: videos.files[name] for name in videos.seconds}
+    found.problems += _missing(table, _first_rows(found.rows), media)
+    if media is features:
+        found.feature_files = features.files
+        found.extents = features.extents
+        last_ends = {row.video: row.end for row in sorted(found.rows, key=lambda row: row.end)}
+        found.problems += check_fit(features.folder, features.extents, last_ends | videos.seconds, layout)
+        found.problems += _side_by_side(features, videos)
+    found.problems += [*_overruns(table, found.rows, media), *media.problems]
+    if not media.files:
+        example = quoted(next(iter(media.unused.values())).name)
+        cause = f"has no file for any video in {table.name} (it has {example})"
+        raise LapError(media.folder, cause, "Name each file as the video column does.")
+
+
+def _inspect(
+    given: Path, split_seed: int, rate: float | None, layout: FeatureLayout, found: Findings
+) -> None:
     table, *folders = _locate(given, found.problems)
     found.rows, problems = read_table(table)
     found.problems += problems
-    first_rows = {row.video: row.number for row in sorted(found.rows, key=lambda row: -row.number)}
-    if not first_rows:
+    if not (first_rows := _first_rows(found.rows)):
         return
-    features, videos = (survey(folder, dict(sorted(first_rows.items()))) for folder in folders)
-    media = max(features, videos, key=lambda media: (len(media.files), bool(media.unused)))
-    if media.files or media.unused:
-        found.media = "features" if media is features else "videos"
-        found.problems += [*_missing(table, first_rows, media), *_overruns(table, found.rows, media)]
-        found.problems += [*media.problems, *(_side_by_side(features, videos) if media is features else ())]
-        found.feature_files = features.files if media is features else {}
-        found.video_files = {name: videos.files[name] for name in videos.seconds}
-        if not media.files:
-            example = quoted(next(iter(media.unused.values())).name)
-            cause = f"has no file for any video in {table.name} (it has {example})"
-            raise LapError(media.folder, cause, "Name each file as the video column does.")
-    else:
-        remedy = "Only lap-oracle can run. Add features/<video>.npy or videos/<video>.mp4 for the others."
-        found.problems.append(Problem(table.parent, 0, "has no features or videos", remedy, is_error=False))
+    features, videos = (survey(folder, dict(sorted(first_rows.items())), rate, layout) for folder in folders)
+    _inspect_media(table, features, videos, layout, found)
 
     tasks, written = agreed(found.rows, "video", "task"), agreed(found.rows, "video", "split")
-    usable = list(media.files or tasks)
+    usable = list(found.feature_files or videos.files or tasks)
     if any(written.values()):
         remedy = "Give every video a split, or delete the column."
         for video in (video for video, split in written.items() if not split):
@@ -152,17 +174,23 @@ def _inspect(given: Path, split_seed: int, found: Findings) -> None:
     found.problems += _split_problems(table, found.rows, found.splits)
 
 # %% ../../nbs/lib/datasets/11_check.ipynb #72ad236f
-def inspect_folder(folder: Path | str, *, split_seed: int = 0) -> Findings:
+def inspect_folder(
+    folder: Path | str,
+    *,
+    split_seed: int = 0,
+    feature_rate: float | None = None,
+    feature_layout: FeatureLayout = "time-first",
+) -> Findings:
     """Read all that can be read of a custom folder. Bad input becomes problems and is never raised."""
     found = Findings()
     try:
-        _inspect(Path(folder).expanduser().absolute(), split_seed, found)
+        _inspect(Path(folder).expanduser().absolute(), split_seed, feature_rate, feature_layout, found)
     except LapError as error:
         found.problems.append(Problem.from_error(Path(error.source), error))
     found.problems.sort(key=lambda p: (len(p.file.parts), p.file, not p.row, p.row))
     return found
 
 
-def check_folder(folder: Path | str, *, split_seed: int = 0) -> list[Problem]:
-    """Every error and warning in a custom folder."""
-    return inspect_folder(folder, split_seed=split_seed).problems
+def check_folder(folder: Path | str, **settings: Any) -> list[Problem]:
+    """Every error and warning in a custom folder, under the `settings` of `inspect_folder`."""
+    return inspect_folder(folder, **settings).problems

@@ -16,8 +16,10 @@ from ..core.errors import LapError
 from ..core.progress import say
 from .check import inspect_folder
 from .problems import Problem, quoted
+from .rates import rate_notes
 from .table import Row, agreed
 from ..problem.dataset import Action, Dataset, Step, Video
+from ..video.features import FeatureLayout
 
 # %% ../../nbs/lib/datasets/12_custom.ipynb #e466d9da
 def _report(problems: Sequence[Problem], folder: Path | str) -> None:
@@ -41,9 +43,17 @@ def _actions(rows: Sequence[Row], tasks: dict[str, str]) -> tuple[Action, ...]:
     )
 
 # %% ../../nbs/lib/datasets/12_custom.ipynb #b1fa7f41
-def read_custom(folder: Path | str, *, split_seed: int = 0) -> Dataset:
+def read_custom(
+    folder: Path | str,
+    *,
+    split_seed: int = 0,
+    feature_rate: float | None = None,
+    feature_layout: FeatureLayout = "time-first",
+) -> Dataset:
     """The dataset in `folder`. `split_seed` matters only when the table has no splits."""
-    found = inspect_folder(folder, split_seed=split_seed)
+    found = inspect_folder(
+        folder, split_seed=split_seed, feature_rate=feature_rate, feature_layout=feature_layout
+    )
     _report(found.problems, folder)
     tasks = agreed(found.rows, "video", "task")
     actions = _actions(found.rows, tasks)
@@ -58,13 +68,17 @@ def read_custom(folder: Path | str, *, split_seed: int = 0) -> Dataset:
             tuple(steps[name]),
             found.feature_files.get(name),
             found.video_files.get(name),
+            feature_rate=found.extents[name].rate if name in found.extents else 1,
+            feature_layout=feature_layout,
         )
         for name, split in sorted(found.splits.items())
     )
 
     is_written = any(row.split for row in found.rows)
     notes: dict[str, Any] = {"split": "the split column" if is_written else f"by video, seed {split_seed}"}
-    notes["media"] = found.media
+    notes |= {"media": found.media, **rate_notes(found.extents)}
+    if "feature_rate" in notes and not feature_rate:
+        say(f"custom: the files beside the features give {notes['feature_rate']:g} rows a second.")
     if missing := sorted(steps.keys() - found.splits.keys()):
         reason = "missing feature file" if found.media == "features" else "missing video file"
         names = ", ".join(map(quoted, missing[:3])) + (", ..." if len(missing) > 3 else "")
