@@ -22,12 +22,12 @@ export: .venv/ready
 	$(BIN)/nbdev-export
 
 lab: .venv/ready
-	$(BIN)/jupyter lab nbs/tour.ipynb
+	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.app_settings_dir=.jupyter nbs/tour.ipynb
 
 figures: .venv/ready
 	$(BIN)/lap-nb figures --dataset "$(DATASET)" --data "$(DATA)" --out figures
 
 .venv/ready: settings.ini setup.py constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev,vlm]"
+	$(BIN)/pip install --quiet --no-compile --prefer-binary --constraint constraints.txt --editable ".[dev,vlm]"
 	touch $@

@@ -8,7 +8,8 @@ from setuptools import find_packages, setup
 parser = ConfigParser(interpolation=None)
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
-notebook_packages = ["lap_nb.notebooks"]
+# Sweeps and figures execute notebooks, so an installed copy carries them, and the manual that they link to.
+carried = {"lap_nb.notebooks": "nbs", "lap_nb.notebooks.docs": "docs"}
 
 setup(
     name=settings["lib_name"],
@@ -20,12 +21,12 @@ setup(
     author=settings["author"],
     license=settings["license"],
     python_requires=f">={settings['min_python']}",
-    packages=find_packages(include=["lap_nb", "lap_nb.*"]) + notebook_packages,
-    # Sweeps and figures execute notebooks, so an installed copy carries them.
-    package_dir={"lap_nb.notebooks": "nbs"},
+    packages=find_packages(include=["lap_nb", "lap_nb.*"]) + list(carried),
+    package_dir=carried,
     package_data={
         "lap_nb": ["py.typed", "assets/*.json", "assets/*/*.json"],
         "lap_nb.notebooks": ["**/*.ipynb"],
+        "lap_nb.notebooks.docs": ["*.md", "*.png"],
     },
     include_package_data=False,
     install_requires=settings["requirements"].split(),

@@ -30,7 +30,7 @@ assert cli.__file__.startswith(os.environ["PYTHONPATH"])
 def installed(tmp_path_factory):
     """The content of a wheel that was built from a source archive."""
     folder = tmp_path_factory.mktemp("install")
-    for name in ("lap_nb", "nbs"):
+    for name in ("lap_nb", "nbs", "docs"):
         shutil.copytree(
             ROOT / name, folder / "source" / name, ignore=shutil.ignore_patterns("__pycache__", ".*")
         )
@@ -58,9 +58,13 @@ def files(folder, pattern="*"):
     }
 
 
+def carried(source):
+    return files(source / "nbs", "*.ipynb") | {"docs" / path for path in files(source / "docs")}
+
+
 def test_the_wheel_holds_every_module_asset_and_notebook(installed):
     source = installed.parent / "source"
-    notebooks = {"notebooks" / path for path in files(source / "nbs", "*.ipynb")}
+    notebooks = {"notebooks" / path for path in carried(source)}
     assert files(installed / "lap_nb") == files(source / "lap_nb") | notebooks
     (metadata,) = installed.glob("*.dist-info")
     assert "lap-nb = lap_nb.cli.main:main" in (metadata / "entry_points.txt").read_text()
@@ -84,7 +88,7 @@ print(json.dumps([name for name in sys.modules if "." not in name and not name.s
 
 def test_the_notebooks_are_copied_out(installed, tmp_path):
     python(installed, "sys.exit(cli.main())", "notebooks", tmp_path / "mine")
-    assert files(tmp_path / "mine") == files(installed.parent / "source" / "nbs", "*.ipynb")
+    assert files(tmp_path / "mine") == carried(installed.parent / "source")
 
 
 def test_a_run_needs_no_network_once_its_models_are_cached(installed, tiny, tmp_path):

@@ -8,7 +8,6 @@ __all__ = ['notebooks_folder', 'copy_notebooks', 'execute_notebook']
 # %% ../../nbs/lib/runs/11_notebooks.ipynb #c5c1ed4e
 import logging
 import os
-import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +18,7 @@ from urllib.parse import quote, unquote
 
 from ..core.errors import LapError, first_line
 from ..core.files import atomic_path, write_text
+from ..core.links import portable_files
 from ..core.progress import say
 
 # %% ../../nbs/lib/runs/11_notebooks.ipynb #969f2953
@@ -32,18 +32,15 @@ def notebooks_folder() -> Path:
             return place
     raise LapError(package, "was installed without its notebooks", "Install lap_nb again.")
 
-# %% ../../nbs/lib/runs/11_notebooks.ipynb #8c971c1c
+# %% ../../nbs/lib/runs/11_notebooks.ipynb #334c91fe
 def copy_notebooks(folder: str | Path) -> Path:
     """Copy the notebooks that `folder` lacks into it, and return it."""
-    origin, folder, kept = notebooks_folder(), Path(folder).expanduser(), []
-    for source in sorted(origin.rglob("*.ipynb")):
-        name = source.relative_to(origin)
-        if any(part.startswith(".") for part in name.parts):  # Jupyter's own checkpoints.
-            continue
+    folder, kept = Path(folder).expanduser(), []
+    for name, content in portable_files(notebooks_folder()).items():
         if not os.path.lexists(folder / name):
             with atomic_path(folder / name) as temporary:
-                shutil.copyfile(source, temporary)
-        elif not (folder / name).is_file() or (folder / name).read_bytes() != source.read_bytes():
+                temporary.write_bytes(content)
+        elif not (folder / name).is_file() or (folder / name).read_bytes() != content:
             kept.append(name.as_posix())
     if kept:
         say(f"Kept your own version of: {', '.join(kept)}")
