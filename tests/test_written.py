@@ -85,7 +85,7 @@ def test_files_from_windows(read, encoding):
         f"# Tea\n## Ingredients\n{NEEDS}## Steps\n{BULLETS}# Cocoa\n## Steps\n1. Warm\n2. Stir",
         f"Drinks\n\nTea\n{NUMBERED}\nCocoa\n1. Warm\n2. Stir",
         f"Tea:\n{BULLETS}Cocoa:\n- Warm\n- Stir",
-        f"Tea\n\nIngredients:\n{NEEDS}Steps:\n{BULLETS}\nCocoa\n\nIngredients:\n- milk\nSteps:\n- Warm\n- Stir",
+        f"Tea\nIngredients:\n{NEEDS}Steps:\n{BULLETS}\nCocoa\nTools:\n- milk\nSteps:\n- Warm\n- Stir",
     ],
 )
 def test_several_tasks_in_a_file(read, text):
