@@ -7,9 +7,11 @@ __all__ = ['VlmCaptioner', 'load_vlm']
 
 # %% ../../nbs/2_lap/details/11_vlm.ipynb #954664a6
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,10 +24,10 @@ from ..core.progress import progress, say
 from ..core.schedule import Schedule
 from ..core.training import memory_advice, train
 from .captions import Captioner, Captions, CaptionSampling, Forcing, draw_tokens, sampling_noise
-from ..pretrained.prompts import QUESTION, Prompter, load_prompter, reply_tokens
+from ..pretrained.prompts import QUESTION, Frames, Prompter, load_prompter, reply_tokens
 from ..video.clips import Clips
 from ..video.feeding import feeding
-from ..video.pixels import clip_frames
+from ..video.pixels import clip_frames, stream_clips
 
 # %% ../../nbs/2_lap/details/11_vlm.ipynb #4012a510
 def _import_peft() -> Any:
@@ -95,7 +97,7 @@ def _sample(
         output = model(input_ids=branches[:, None] % logits.shape[1], use_cache=True, **{name: cache})
     return tokens.cpu(), (total / lengths).cpu()
 
-# %% ../../nbs/2_lap/details/11_vlm.ipynb #f8a7f15d
+# %% ../../nbs/2_lap/details/11_vlm.ipynb #41012ceb
 _CACHED_TOKENS = 12_000
 
 
@@ -114,11 +116,17 @@ class VlmCaptioner(Captioner):
                 weight.data = weight.data.to(hardware.device, hardware.dtype)
         self.to(hardware.device)
 
-    def _prompt(self, clips: Clips, hardware: Hardware) -> dict[str, Tensor]:
+    def _prompt(self, clips: Sequence[Frames], hardware: Hardware) -> dict[str, Tensor]:
         return {
             name: value.to(hardware.device, hardware.dtype if value.is_floating_point() else None)
-            for name, value in self.prompter.encode(clip_frames(clips, self.frames)).items()
+            for name, value in self.prompter.encode(clips).items()
         }
+
+    def _together(self, captions: int) -> int:
+        if not self.prompter.uniform:
+            return 1
+        prompt = self.prompter.encode([np.zeros((self.frames, 16, 16, 3), np.uint8)])
+        return max(1, _CACHED_TOKENS // (captions * (prompt["input_ids"].shape[1] + self.longest)))
 
     def fit(
         self,
@@ -135,7 +143,7 @@ class VlmCaptioner(Captioner):
 
         def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
             replies = [self.replies[action] for action in actions[indices].tolist()]
-            prompt = self._prompt(batch(indices, step), hardware)
+            prompt = self._prompt(clip_frames(batch(indices, step), self.frames), hardware)
             return {"caption": _reply_loss(self.model, prompt, replies, self.end)}
 
         with memory_advice("loading the captioner"):
@@ -147,16 +155,12 @@ class VlmCaptioner(Captioner):
     def caption(self, clips: Clips, sampling: CaptionSampling, hardware: Hardware = CPU) -> Captions:
         """Sample `sampling.count` captions for each clip."""
         texts: list[list[str]] = []
-        nll, together = [torch.empty(0, sampling.count)], 1
+        nll = [torch.empty(0, sampling.count)]
+        shown, together = stream_clips(clips, self.frames), self._together(sampling.count)
         with memory_advice("captioning"), hardware.autocast():
             self.eval()._move(hardware)
-            if self.prompter.uniform and len(clips):
-                length = self._prompt(clips[:1], hardware)["input_ids"].shape[1] + self.longest
-                together = max(1, _CACHED_TOKENS // (sampling.count * length))
-            for first in progress(
-                range(0, len(clips), together), "Captioning", total=-(-len(clips) // together)
-            ):
-                prompt = self._prompt(clips[first : first + together], hardware)
+            for _ in progress(range(0, len(clips), together), "Captioning"):
+                prompt = self._prompt(list(islice(shown, together)), hardware)
                 tokens, scores = _sample(self.model, prompt, sampling, self.longest, self.end)
                 for clip in tokens.split(sampling.count):
                     said = self.prompter.tokenizer.batch_decode(clip.tolist(), skip_special_tokens=True)

@@ -8,7 +8,6 @@ __all__ = ['FrameEncoder', 'load_frame_encoder']
 # %% ../../nbs/lib/video/04_frame_encoders.ipynb #c19a3cee
 import inspect
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -21,24 +20,11 @@ from PIL import Image
 
 from ..core.device import Hardware
 from ..core.errors import LapError, first_line
-from ..core.pretrained import load_pretrained, model_identity
+from ..core.pretrained import load_pretrained, model_identity, quietly
 from ..core.training import memory_advice
 
 # %% ../../nbs/lib/video/04_frame_encoders.ipynb #17c97ccb
 _USE_AN_IMAGE_MODEL = "Set frame_encoder to an image model such as google/siglip-base-patch16-224."
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hide the long report on the weights of the half that was not loaded."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def _load_tower(name: str) -> tuple[Any, bool]:
@@ -120,7 +106,7 @@ class FrameEncoder:
 def _load(name: str, identity: str, frame_size: int, hardware: Hardware) -> FrameEncoder:
     from transformers import AutoImageProcessor
 
-    with _quietly():
+    with quietly():
         model, has_pooler = _load_tower(name)
         # Pillow's resizing, so that features do not depend on whether torchvision is installed.
         processor = load_pretrained(AutoImageProcessor, name, backend="pil")
