@@ -1,7 +1,11 @@
 """Fetching, against a mirror on loopback that can be made to misbehave."""
 
 import hashlib
+import io
+import tarfile
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -24,6 +28,10 @@ class Handler(BaseHTTPRequestHandler):
         self.server.asked.append(self.path)
         content, faults = self.server.files.get(self.path), self.server.faults.get(self.path)
         fault = faults.pop(0) if faults else None
+        if isinstance(fault, dict):
+            self.send_response(429)
+            self.send_header("Retry-After", fault["wait"])
+            return self.end_headers()
         if content is None or isinstance(fault, int):
             return self.send_error(fault or 404)
         self.send_response(200)
@@ -94,6 +102,56 @@ def test_a_passing_fault_is_retried(mirror, tmp_path):
     assert contents(fetch(tmp_path)) == FILES
 
 
+@pytest.mark.parametrize("as_date", [False, True])
+def test_retry_after_is_honoured(as_date, mirror, tmp_path, monkeypatch):
+    slept = []
+    monkeypatch.setattr(time, "sleep", slept.append)
+    mirror.faults = {"/o/r/c/test30.json": [{"wait": formatdate(time.time() + 500) if as_date else "500"}]}
+    assert contents(fetch(tmp_path)) == FILES
+    assert 300 < max(slept) <= 500
+
+
+def test_a_long_wait_is_left_to_the_user(mirror, tmp_path):
+    mirror.faults = {"/o/r/c/test30.json": [{"wait": "3600"}]}
+    with pytest.raises(LapError, match="come back in 60 minutes"):
+        fetch(tmp_path)
+    assert mirror.asked.count("/o/r/c/test30.json") == 1
+
+
+ARCHIVE = "/o/r/archive/c.tar.gz"
+
+
+@pytest.fixture
+def archived(mirror, monkeypatch):
+    """A mirror with an archive, which has a stray file and a wrong `b.csv`."""
+    monkeypatch.setattr("lap_nb.datasets.fetch._MANY_FILES", 2)
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name, content in (FILES | {"csvs/b.csv": b"changed", "../stray": b"x"}).items():
+            member = tarfile.TarInfo(f"r-c/{name}")
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    mirror.files[ARCHIVE] = packed.getvalue()
+    return mirror
+
+
+def test_many_files_come_from_one_archive_and_each_is_checked(archived, tmp_path):
+    assert contents(fetch(tmp_path)) == FILES and not (tmp_path / "stray").exists()
+    assert archived.asked == [ARCHIVE, "/o/r/c/csvs/b.csv"]
+
+
+def test_a_failing_archive_does_not_turn_into_many_requests(archived, tmp_path):
+    archived.faults[ARCHIVE] = [503, 429, 503]
+    with pytest.raises(LapError, match="answered 503"):
+        fetch(tmp_path)
+    archived.files[ARCHIVE] = archived.files[ARCHIVE][:40]
+    with pytest.raises(LapError, match="cut off"):
+        fetch(tmp_path)
+    assert archived.asked == [ARCHIVE] * 6
+    del archived.files[ARCHIVE]
+    assert contents(fetch(tmp_path)) == FILES
+
+
 def test_a_users_own_file_is_kept(tmp_path):
     for edit in (b"first", b"second"):
         (fetch(tmp_path) / "test30.json").write_bytes(edit)
@@ -108,7 +166,7 @@ def test_a_large_group_must_match_its_full_digest(tmp_path):
 def test_an_empty_mirror_is_given_up_early_and_its_password_not_shown(mirror, tmp_path):
     with pytest.raises(LapError, match="Other files still missing: 2,754") as raised:
         fetch_dataset("crosstask", tmp_path, base_url=f"http://me:made-up@127.0.0.1:{mirror.server_port}")
-    assert 10 <= len(mirror.asked) < 20 and "made-up" not in str(raised.value)
+    assert 10 < len(mirror.asked) <= 20 and "made-up" not in str(raised.value)
 
 
 def test_bad_arguments(tmp_path):

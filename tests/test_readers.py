@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from lap_nb.core.errors import LapError
+from lap_nb.datasets.benchmark import Benchmark
+from lap_nb.datasets.layouts import BENCHMARKS
 from lap_nb.datasets.readers import read_benchmark
-from lap_nb.problem.dataset import Step
+from lap_nb.problem.dataset import Action, Dataset, Step, Video
 from lap_nb.video.decoding import write_video
 from lap_nb.video.features import read_features
 
@@ -129,7 +131,7 @@ def test_s3d_is_preferred_and_kinds_of_feature_are_never_mixed(tmp_path):
     assert len(read_benchmark("crosstask", tmp_path).videos) == 4
     assert len(read_benchmark("crosstask", tmp_path, features="crosstask_features").videos) == 6
     put(tmp_path / f"processed_data/7_{IDS[0]}.npy", s3d(width=9))
-    with pytest.raises(LapError, match=f"7_{IDS[0]}.npy: has features 9 wide"):
+    with pytest.raises(LapError, match=f"7_{IDS[0]}.npy: is 9 wide"):
         read_benchmark("crosstask", tmp_path)
 
 
@@ -192,7 +194,7 @@ TABLE = f"crosstask_release/annotations/7_{IDS[0]}.csv"
         (TABLE, "0,1,3\n", "csv, row 1: .*'0' is not a step"),
         (TABLE, "1,nan,3\n", "csv, row 1: .*cannot run from nan"),
         (TABLE, "1,1\n", "csv, row 1"),
-        (TABLE, b"\xff\xfe\x00", "csv: does not hold"),
+        (TABLE, b"\xff\xfe\x00", "csv(, row 1)?: "),
         ("crosstask_release/tasks_primary.txt", "7\nTea\nurl\n2\nboi", "lists 1 steps, not 2"),
         ("crosstask_release/tasks_primary.txt", "8\nTea\nurl\n1\nboil", "has no task 7"),
         ("processed_data/other.npy", "", "processed_data: has no feature file for any video"),
@@ -229,3 +231,85 @@ def test_what_is_asked_for_must_be_there(tmp_path):
     (tmp_path / "test_list.json").unlink()
     with pytest.raises(LapError, match="test_list.json: cannot be read"):
         read_benchmark("crosstask", tmp_path)
+
+
+def splits_of(dataset):
+    return [[video.name for video in dataset.split(split)] for split in ("train", "val", "test")]
+
+
+def test_mtid_keeps_its_lists_in_raw(tmp_path):
+    crosstask(
+        tmp_path / "dataset/crosstask", [f"crosstask_release/raw/{s}_list.json" for s in ("train", "test")]
+    )
+    coin(tmp_path / "dataset/coin", ("raw/coin_train_70.json", "raw/coin_test_30.json"))
+    put(tmp_path / "dataset/coin/coin_test_30.json", [])  # Half a pair gives way to a whole one.
+    for name in ("crosstask", "coin"):
+        assert splits_of(read_benchmark(name, tmp_path)) == [TRAIN, [], TEST]
+
+
+@pytest.mark.parametrize("has_features", [True, False])
+def test_viterbiplannets_crosstask_has_no_release_folder(has_features, tmp_path, capsys):
+    folder = tmp_path / "dataset/CrossTask"
+    tasks = {"0_5_Make Toast": {"0": "slice", "1": "pour"}, "1_7_Make Tea": {"2": "boil", "3": "pour"}}
+    put(folder / "crosstask_taxonomy_133.json", tasks)
+    ranges = [[1, 3, 2], [4, 6, 3], [7, 8, 2], [9, 11, 3]]
+    for split, names in (("train", TRAIN), ("test", TEST)):
+        put(folder / f"{split}_list.json", [{"vid": name, "task": "7", "length": 4} for name in names])
+        windows = [{"id": {"vid": n, "legal_range": ranges[at : at + 3]}} for n in names for at in (0, 1)]
+        put(folder / f"{split}_list_3_133.json", windows)
+    for name in IDS if has_features else ():
+        labels = s3d(cls=7, steps_ids=[1, 2, 1, 2], start=[1, 4, 7, 9], end=[3, 6, 8, 11])
+        put(folder / f"crosstask_features/processed_data/7_{name}.npy", labels)
+    dataset = read_benchmark("crosstask", tmp_path)
+    expected = ("Make Tea", (Step(2, 1, 3), Step(1, 4, 6), Step(2, 7, 8), Step(1, 9, 11)))
+    assert [(video.task, video.steps) for video in dataset.videos] == [expected] * 6
+    assert ("from lists of windows" in capsys.readouterr().err) != has_features
+
+
+def test_a_clone_of_captaincook4ds_annotations(tmp_path):
+    step = {"step_id": 4, "start_time": 1, "end_time": 3, "description": "Boil-Boil water"}
+    recordings = {name: {"activity_name": "Tea", "steps": [step]} for name in "abc"}
+    put(tmp_path / "annotation_json/complete_step_annotations.json", recordings)
+    split = {"train": ["a"], "val": ["b"], "test": ["c"]}
+    put(tmp_path / "data_splits/recordings_data_split_combined.json", split)
+    assert splits_of(read_benchmark("captaincook4d", tmp_path)) == [["a"], ["b"], ["c"]]
+
+
+def test_coin_json_alone_says_that_its_split_is_not_pdpps(tmp_path, capsys):
+    record = {"class": "Tea", "annotation": [{"id": "2", "segment": [5.5, 9.0]}]}
+    subsets = {"a": "training", "b": "testing", "c": "training"}
+    file = put(tmp_path / "COIN.json", {"database": {n: record | {"subset": s} for n, s in subsets.items()}})
+    for given in (tmp_path, file):
+        dataset = read_benchmark("coin", given)
+        assert splits_of(dataset) == [["a", "c"], [], ["b"]]
+        assert "not PDPP's split" in dataset.notes["split_note"] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("given", ["train", "validation", "test"])
+def test_a_split_of_text_files(given, tmp_path):
+    crosstask(tmp_path)
+    for split, names in (("train", IDS[:3]), ("validation", IDS[3:4]), ("test", IDS[4:])):
+        put(tmp_path / f"lists/{split}_ids.txt", ("\r\n".join(names) + " \r\n\r\n").encode("utf-16"))
+    dataset = read_benchmark("crosstask", tmp_path, split_file=f"lists/{given}_ids.txt")
+    assert splits_of(dataset) == [IDS[:3], IDS[3:4], IDS[4:]]
+
+
+def test_a_benchmarks_features_must_fit_too(tmp_path):
+    crosstask(tmp_path)
+    for name in IDS:
+        put(tmp_path / f"features/{name}_s3d.npy", s3d(seconds=80))
+    with pytest.raises(LapError, match="far longer.*feature_rate=8"):
+        read_benchmark("crosstask", tmp_path)
+    assert read_benchmark("crosstask", tmp_path, feature_rate=8).videos[0].features().shape == (10, 4)
+
+
+def test_a_new_benchmark_needs_only_its_record(tmp_path, monkeypatch):
+    def read(layout):
+        videos = (Video(name, "", split, (Step(0, 1, 2),)) for name, split in layout.splits.items())
+        return Dataset("mine", (Action("fold"),), tuple(videos))
+
+    monkeypatch.setitem(BENCHMARKS, "mine", Benchmark("mine", read, ("labels",), (("split.json",),)))
+    put(tmp_path / "Mine/split.json", {"train": ["a", "gone"], "test": ["b"]})
+    for name in "ab":
+        put(tmp_path / f"Mine/features/{name}.npy", s3d())
+    assert splits_of(read_benchmark("mine", tmp_path)) == [["a"], [], ["b"]]

@@ -8,11 +8,11 @@ __all__ = ['fetch', 'import_', 'check', 'score', 'add_commands']
 # %% ../../nbs/lib/cli/04_preparing.ipynb #ef05fc0d
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import lap_nb
 from .flags import add_command, given_settings, split_pairs
-from ..core.errors import LapError
+from ..core.errors import LapError, suggest
 
 # %% ../../nbs/lib/cli/04_preparing.ipynb #2b3b18c9
 def fetch(arguments: Namespace) -> None:
@@ -30,12 +30,33 @@ def import_(arguments: Namespace) -> None:
     print(import_steps(arguments.source, arguments.out, columns=columns, **options))
 
 
+def _reading_settings(pairs: list[str]) -> dict[str, Any]:
+    """The few settings that change how a folder is read, checked without importing any method."""
+    from pydantic import Field, TypeAdapter, ValidationError
+
+    from lap_nb.video.features import FeatureLayout
+
+    rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    kinds: dict[str, Any] = {"feature_rate": rate, "feature_layout": FeatureLayout, "split_seed": int}
+    settings = {}
+    for name, value in split_pairs(pairs, "--set"):
+        if name not in kinds:
+            raise LapError(f"setting {name!r}", "plays no part in a check", suggest(name, kinds))
+        try:
+            settings[name] = TypeAdapter(kinds[name]).validate_python(value)
+        except ValidationError as error:
+            raise LapError(
+                f"setting {name!r}", f"cannot be {value!r}", f"{error.errors()[0]['msg']}."
+            ) from error
+    return settings
+
+
 def check(arguments: Namespace) -> int:
     from lap_nb.datasets.check import check_folder
 
     if (folder := arguments.folder or arguments.data) is None:
         raise LapError("lap-nb check", "was given no folder", "Name the folder that holds steps.csv.")
-    problems = check_folder(Path(folder))
+    problems = check_folder(Path(folder), **_reading_settings(arguments.set))
     errors = sum(problem.is_error for problem in problems)
     print(*problems, f"{errors} errors and {len(problems) - errors} warnings in {folder}", sep="\n")
     return int(errors > 0)
@@ -73,6 +94,8 @@ def add_commands(parsers: Any) -> None:
     parser = add_command(parsers, check, "List every problem in a custom dataset's folder.")
     parser.add_argument("folder", nargs="?", metavar="DIR")
     parser.add_argument("--data", metavar="DIR", help="the same, spelt as for run")
+    about = "feature_rate, feature_layout or split_seed, as for run"
+    parser.add_argument("--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help=about)
     parser = add_command(
         parsers, score, "Score predictions from any codebase.", ["dataset", "data", "horizon"]
     )

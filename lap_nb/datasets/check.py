@@ -150,14 +150,17 @@ def _inspect_media(
 
 
 def _inspect(
-    given: Path, split_seed: int, rate: float | None, layout: FeatureLayout, found: Findings
+    given: Path, split_seed: int, rate: float | None, layout: FeatureLayout, decode: bool, found: Findings
 ) -> None:
     table, *folders = _locate(given, found.problems)
     found.rows, problems = read_table(table)
     found.problems += problems
     if not (first_rows := _first_rows(found.rows)):
         return
-    features, videos = (survey(folder, dict(sorted(first_rows.items())), rate, layout) for folder in folders)
+    times: dict[str, list[float]] = {name: [] for name in sorted(first_rows)}
+    for row in found.rows if decode else ():
+        times[row.video] += [row.start, row.end]
+    features, videos = (survey(folder, times, rate, layout, times) for folder in folders)
     _inspect_media(table, features, videos, layout, found)
 
     tasks, written = agreed(found.rows, "video", "task"), agreed(found.rows, "video", "split")
@@ -180,11 +183,14 @@ def inspect_folder(
     split_seed: int = 0,
     feature_rate: float | None = None,
     feature_layout: FeatureLayout = "time-first",
+    decode: bool = False,
 ) -> Findings:
     """Read all that can be read of a custom folder. Bad input becomes problems and is never raised."""
     found = Findings()
     try:
-        _inspect(Path(folder).expanduser().absolute(), split_seed, feature_rate, feature_layout, found)
+        _inspect(
+            Path(folder).expanduser().absolute(), split_seed, feature_rate, feature_layout, decode, found
+        )
     except LapError as error:
         found.problems.append(Problem.from_error(Path(error.source), error))
     found.problems.sort(key=lambda p: (len(p.file.parts), p.file, not p.row, p.row))
@@ -193,4 +199,4 @@ def inspect_folder(
 
 def check_folder(folder: Path | str, **settings: Any) -> list[Problem]:
     """Every error and warning in a custom folder, under the `settings` of `inspect_folder`."""
-    return inspect_folder(folder, **settings).problems
+    return inspect_folder(folder, decode=True, **settings).problems

@@ -19,7 +19,7 @@ from .problems import Problem, quoted
 from .rates import Extent, measure
 from .sheets import tidy
 from .table import video_name
-from ..video.decoding import VIDEO_SUFFIXES, video_seconds
+from ..video.decoding import VIDEO_SUFFIXES, check_video, video_seconds
 from ..video.features import FEATURE_SUFFIXES, RATE_FILES, FeatureLayout, read_features
 
 # %% ../../nbs/lib/datasets/10_media.ipynb #49773dfe
@@ -78,7 +78,11 @@ def width_problems(files: Mapping[str, Path], extents: Mapping[str, Extent]) -> 
 
 
 def survey(
-    folder: Path, names: Collection[str], rate: float | None = None, layout: FeatureLayout = "time-first"
+    folder: Path,
+    names: Collection[str],
+    rate: float | None = None,
+    layout: FeatureLayout = "time-first",
+    times: Mapping[str, list[float]] | None = None,
 ) -> Media:
     """Find and open the files for `names` in `folder`, which is a `features` or a `videos` folder."""
     has_features = folder.name.lower() == "features"
@@ -100,6 +104,8 @@ def survey(
                 media.extents[name] = extent
                 media.seconds[name] = extent.seconds
             else:
+                if doubt := check_video(path, times[name] if times else ()):
+                    media.problems.append(Problem(path, 0, doubt, "Copy it again.", is_error=False))
                 media.seconds[name] = video_seconds(path)
         except LapError as error:
             media.problems.append(Problem.from_error(Path(error.source), error))

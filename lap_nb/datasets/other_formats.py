@@ -15,7 +15,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from ..core.errors import LapError, first_line, suggest
 from ..core.files import read_text
-from .layouts import understanding
+from .benchmark import understanding
 from .other_tables import Annotations, from_frames, needs_fps
 from .problems import quoted
 from .sheets import tidy

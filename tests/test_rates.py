@@ -1,0 +1,73 @@
+"""Features as extractors leave them are read at the right seconds, or refused with the setting that fits."""
+
+import numpy as np
+import pytest
+
+from lap_nb.cli.main import main
+from lap_nb.core.errors import LapError
+from lap_nb.datasets.check import check_folder
+from lap_nb.datasets.custom import read_custom
+
+LENGTHS = {"a": 40, "a_1": 52, "b": 61, "c": 120}
+
+
+def clocks(folder, rate, ending="", shape=lambda rows: rows):
+    """Videos whose features show the time. All but the last end soon after their last step."""
+    (folder / "features").mkdir()
+    rows = [f"{name},stir,2,{min(length - 2, 60)}" for name, length in LENGTHS.items()]
+    (folder / "steps.csv").write_text("\n".join(["video,action,start,end", *rows]))
+    for name, length in LENGTHS.items():
+        times = (np.arange(int(length * rate)) + 0.5) / rate
+        np.save(folder / "features" / f"{name}{ending}.npy", shape(np.tile(times[:, None], 6)))
+
+
+def assert_tells_the_time(dataset, within=0.51):
+    assert [video.name for video in dataset.videos] == list(LENGTHS)
+    assert all(np.abs(video.features()[30] - 30.5).max() < within for video in dataset.videos)
+
+
+@pytest.mark.parametrize("rate", [25 / 64, 0.5, 25 / 16, 2, 15, 30])
+def test_another_rate_is_refused_once_and_named(rate, tmp_path):
+    clocks(tmp_path, rate)
+    (problem,) = check_folder(tmp_path)
+    assert problem.is_error and f"feature_rate={rate:g} " in problem.remedy
+    assert ("far longer" if rate > 1 else "far shorter") in problem.cause
+    with pytest.raises(LapError, match="would fit"):
+        read_custom(tmp_path)
+    assert check_folder(tmp_path, feature_rate=rate) == []
+    assert_tells_the_time(read_custom(tmp_path, feature_rate=rate), within=max(0.51, 0.51 / rate))
+
+
+def test_transposed_arrays_get_one_message(tmp_path, capsys):
+    clocks(tmp_path, 2, shape=np.transpose)
+    assert main(["check", str(tmp_path)]) == 1
+    said = capsys.readouterr().out
+    assert "look transposed" in said and "feature_rate=2 " in said and "1 errors and 0 warnings" in said
+    assert main(["check", str(tmp_path), "--set", "feature_rate=2", "feature-layout=width-first"]) == 0
+    assert main(["check", str(tmp_path), "--set", "feature_rate=0"]) == 1
+    assert_tells_the_time(read_custom(tmp_path, feature_rate=2, feature_layout="width-first"))
+
+
+def test_a_stated_rate_is_believed_with_a_warning(tmp_path):
+    clocks(tmp_path, 4)
+    assert [problem.is_error for problem in check_folder(tmp_path, feature_rate=1)] == [False]
+
+
+def test_an_extractors_names_and_rate_files(tmp_path):
+    clocks(tmp_path, 25 / 16, "_rgb", shape=lambda rows: rows[None, :, :, None])
+    for name, length in LENGTHS.items():
+        np.save(tmp_path / f"features/{name}_fps.npy", 25.0)
+        np.save(tmp_path / f"features/{name}_timestamps_ms.npy", np.arange(640, 1000 * length, 640))
+    dataset = read_custom(tmp_path)
+    assert_tells_the_time(dataset)
+    assert dataset.notes["feature_rate"] == 25 / 16
+    for name in LENGTHS:
+        np.save(tmp_path / f"features/{name}_flow.npy", np.ones((9, 6)))
+    with pytest.raises(LapError, match="both '_(flow|rgb)' and"):
+        read_custom(tmp_path)
+
+
+def test_a_missing_video_does_not_take_anothers_file(tmp_path):
+    clocks(tmp_path, 1)
+    (tmp_path / "features/b.npy").rename(tmp_path / "features/b_2.npy")
+    assert read_custom(tmp_path).notes["left_out"] == {"missing feature file": ["b"]}
