@@ -10,7 +10,7 @@ from tiny import ACTIONS, SECONDS_A_STEP, as_arguments
 
 import lap_nb
 from lap_nb.cli.main import main
-from lap_nb.problem.settings import settings_table
+from lap_nb.runs.joined import settings_table
 from lap_nb.runs.catalogue import METHODS
 from lap_nb.runs.notebooks import execute_notebook
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..problem.method import Prediction, StagedMethod
+from ..problem.method import StagedMethod
+from ..problem.prediction import Prediction
 from ..problem.proposals import Proposals, rank_plans
 from ..problem.stages import read_tensors, tensor_stage
 from ..problem.training_data import TrainingData

@@ -63,7 +63,9 @@ class TaskClassifier(nn.Module):
     def predict(self, pairs: Tensor, hardware: Hardware = CPU) -> Tensor:
         """The likeliest task for each of `pairs`."""
         self.to(hardware.device).eval()
-        return torch.cat([self(some.to(hardware.device)).argmax(1).cpu() for some in pairs.split(1024)])
+        return torch.cat(
+            [self(some.to(hardware.device)).argmax(1).cpu() for some in pairs.split(hardware.block(1024))]
+        )
 
 # %% ../../nbs/5_baselines/02_pdpp.ipynb #44f856de
 class Pdpp(LapVisual):
@@ -72,7 +74,7 @@ class Pdpp(LapVisual):
     def stages(self, data: TrainingData) -> dict[str, Path]:
         pairs, tasks = visual_pairs(*data.ends()), data.tasks()
         config = {"width": pairs.shape[2], "tasks": int(tasks.max()) + 1, "seed": self.settings.seed}
-        steps = min(max(200, len(pairs) // 5), self.settings.planner_steps or 5000)
+        steps = min(max(200, len(pairs) // 5), self.options.planner_steps or 5000)
         schedule = run_schedule(Schedule(steps, 128, 1e-3, steps // 20, weight_decay=0.1), self.settings)
 
         def fit(folder: Path) -> None:

@@ -12,10 +12,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from ..core.cache import open_cache
 from ..core.errors import LapError
 from ..core.fingerprints import fingerprint
-from ..problem.settings import Settings
-from ..runs.catalogue import find_method
+from ..core.progress import say
+from ..problem.settings import CommonSettings
+from ..runs.catalogue import Settings
+from ..runs.joined import choose_classes, own_classes, used_options
+from ..runs.own_code import portable
 from ..runs.presets import read_config, resolve_settings
 
 # %% ../../nbs/lib/batch/00_grid.ipynb #7b93bde3
@@ -55,27 +59,29 @@ def _axes(grid: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, list[A
             raise LapError(f"setting {name!r}", "has no values in the grid", "Give it at least one.")
     return axes
 
-# %% ../../nbs/lib/batch/00_grid.ipynb #b34f4940
+# %% ../../nbs/lib/batch/00_grid.ipynb #7d2956c4
 def expand_grid(
     out: Path, grid: Mapping[str, Any], fixed: Mapping[str, Any], config: str | Path | None = None
 ) -> list[Point]:
     """A point under `out` for each combination in `grid`, over the `fixed` settings and the `config` file."""
     axes, stored = _axes(grid, fixed), read_config(Path(config)) if config else {}
     points: dict[str, Point] = {}
-    for values in product(*axes.values()):
-        given = {**fixed, **dict(zip(axes, values, strict=True))}
-        if isinstance(given.get("method"), type):
-            cause = "is a class, which cannot be passed to a notebook"
-            raise LapError(
-                f"method {given['method'].__name__!r}", cause, "Call lap_nb.run in a loop instead."
-            )
+    combinations = [{**fixed, **dict(zip(axes, values, strict=True))} for values in product(*axes.values())]
+    read = {name for given in combinations for name in used_options(choose_classes(stored | given))}
+    for given in combinations:
         named = stored | given
         given["data"] = _data_for(str(named.get("dataset")), named.get("data"))
-        settings = resolve_settings(given, config)
-        find_method(settings.method)
+        settings = resolve_settings(given, config, tolerated=read)
         # To run.ipynb a None means "not given", which would bring back the preset's value.
         chosen = settings.model_dump(mode="json", include=set(named))
         parameters = {name: "none" if value is None else value for name, value in chosen.items()}
+        parameters |= {
+            slot: portable(named[slot], open_cache(settings.cache)) for slot in own_classes(settings)
+        }
         name = _folder_name(settings, data_varies=len(axes.get("data", ())) > 1)
-        points.setdefault(name, Point(out / name, settings, parameters | {"out": str(out / name)}))
+        point = points.setdefault(name, Point(out / name, settings, parameters | {"out": str(out / name)}))
+        if point.settings.classes != settings.classes:
+            raise LapError(name, "would hold the runs of two classes with one name", "Rename one of them.")
+    if ignored := sorted({*stored, *fixed, *axes} - {*CommonSettings.model_fields} - read):
+        say(f"Warning: every method here ignores {', '.join(ignored)}. See `lap-nb settings --method`.")
     return list(points.values())

@@ -19,11 +19,11 @@ import numpy as np
 from .grid import Point
 from ..core.files import write_text
 from ..problem.intervals import RESAMPLES
+from ..problem.measures import record_scores
 from ..problem.metrics import Scores
-from ..problem.settings import Settings
-from ..runs.catalogue import find_method
+from ..problem.questions import shows_truth
+from ..runs.catalogue import Settings, method_of
 from ..runs.run_folder import LABELS, Run
-from ..runs.scoring import record_scores
 
 # %% ../../nbs/lib/batch/01_sweep_table.ipynb #7c53dc74
 def pooled_interval(scores: Scores, videos: Sequence[str]) -> tuple[float, float]:
@@ -51,7 +51,7 @@ def _figures(runs: Sequence[Run]) -> Row:
     scores = [record_scores(run.predictions) for run in runs]
     videos = [record["video"] for record in runs[0].predictions]
     row: Row = {"windows": len(videos)}
-    for name in _METRICS:
+    for name in (name for name in _METRICS if name in scores[0]):
         values = np.stack([one[name] for one in scores])
         low, high = pooled_interval(values, videos)
         row |= {name: float(values.mean()), f"{name}_low": low, f"{name}_high": high}
@@ -68,8 +68,8 @@ def table_rows(points: Sequence[Point], runs: Mapping[str, Run], varied: Sequenc
     rows = []
     for settings, group in groups.items():
         done = [runs[point.folder.name] for point in group if point.folder.name in runs]
-        row = {name: getattr(settings, name) for name in columns}
-        row["uses_test_labels"] = find_method(settings.method).uses_test_labels
+        row = {name: getattr(settings, name, "") for name in columns}
+        row["uses_test_labels"] = method_of(settings).uses_test_labels or shows_truth(settings)
         row["synthetic"] = done[0].metrics["synthetic"] if done else settings.dataset == "demo"
         row |= (
             {"seeds": len(done), "failed": len(group) - len(done)} | _BLANK | (_figures(done) if done else {})
@@ -99,7 +99,7 @@ def as_csv(rows: Sequence[Row]) -> str:
 
 def as_markdown(rows: Sequence[Row]) -> str:
     """The main columns, for reading."""
-    columns = [name for name in rows[0] if name in Settings.model_fields]
+    columns = list(rows[0])[: list(rows[0]).index("uses_test_labels")]
     lines = [[*columns, "seeds", *(LABELS[name] for name in _SHOWN)]]
     for row in rows:
         cells = {name: _markdown_cell(row[name]) for name in columns}
@@ -107,7 +107,7 @@ def as_markdown(rows: Sequence[Row]) -> str:
         cells["method"] += " (uses test labels)" if row["uses_test_labels"] else ""
         cells["seeds"] = f"{row['seeds']}" + (f" ({row['failed']} failed)" if row["failed"] else "")
         figures = [
-            f"{row[n]:.1f} ({row[f'{n}_low']:.1f} to {row[f'{n}_high']:.1f})" if row["seeds"] else ""
+            f"{row[n]:.1f} ({row[f'{n}_low']:.1f} to {row[f'{n}_high']:.1f})" if row[n] is not None else ""
             for n in _SHOWN
         ]
         lines.append([*cells.values(), *figures])

@@ -16,13 +16,14 @@ from .grid import Point, expand_grid
 from .launching import NOTEBOOK, run_locally, run_on_slurm, slurm_options
 from .sweep_table import Row, as_markdown, table_rows, write_table
 from ..core.errors import LapError
-from ..core.files import read_json
+from ..core.files import check_output, read_json
 from ..core.progress import say
-from ..problem.settings import Settings
-from ..problem.training_data import read_dataset, with_validation
-from ..runs.provenance import data_fingerprint, files_fingerprint
+from ..problem.training_data import data_fingerprint
+from ..runs.catalogue import Settings
+from ..runs.provenance import files_fingerprint
 from ..runs.run_folder import Run
-from ..runs.saving import check_destination
+from ..runs.runner import run_code, run_dataset
+from ..runs.saving import check_destination, reason_to_repeat
 
 # %% ../../nbs/lib/batch/03_sweeps.ipynb #2ae32679
 @dataclass(frozen=True)
@@ -47,12 +48,11 @@ def _is_finished(point: Point, known: dict[Settings, str]) -> bool:
     settings = point.settings
     key = settings.model_copy(update={"method": "", "horizon": 0, "seed": 0})
     if key not in known:
-        dataset = read_dataset(settings)
-        if settings.evaluate_on == "val":
-            dataset = with_validation(dataset, settings.split_seed)
-        known[key] = data_fingerprint(dataset, settings)
+        known[key] = data_fingerprint(run_dataset(settings), settings)
     fingerprints = {"data_fingerprint": known[key], "files_fingerprint": files_fingerprint(settings)}
     check_destination(point.folder, settings, fingerprints)
+    if reason_to_repeat(Run(point.folder), run_code(settings)):
+        return False
     # A kill just after the run leaves its notebook half executed. Another go costs no training.
     with suppress(LapError, KeyError, TypeError):
         record = read_json(point.folder / NOTEBOOK)["metadata"]["papermill"]
@@ -102,6 +102,7 @@ def sweep(
     if jobs is not None and jobs < 1:
         raise LapError("jobs", f"cannot be {jobs}", "Give 1 or more.")
     folder = Path(out).expanduser().resolve()
+    check_output(folder, config)
     points, cluster = (
         expand_grid(folder, grid, settings, config),
         None if slurm is None else slurm_options(slurm),
@@ -118,7 +119,9 @@ def sweep(
                 if failure:
                     failures[name] = failure
     runs = _collect(points, failures)
-    varied = [name for name in grid if len({getattr(point.settings, name) for point in points}) > 1]
+    varied = [
+        name for name in grid if len({repr(getattr(point.settings, name, None)) for point in points}) > 1
+    ]
     write_table(folder, rows := table_rows(points, runs, varied))
     if failures:
         lines = [f"  {name}: {failure}" for name, failure in sorted(failures.items())]

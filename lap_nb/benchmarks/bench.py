@@ -24,11 +24,12 @@ from ..core.errors import LapError, suggest
 from ..core.files import check_output, write_document
 from ..core.progress import say
 from ..datasets.readers import read_benchmark
+from ..datasets.registry import read_dataset
 from ..lap.captioner import GatedCaptioner
 from ..lap.captioner_stage import TrainedCaptioner, captioner_schedule, captioner_stage
 from ..lap.captions import Forcing
 from ..problem.descriptions import describe_actions
-from ..problem.training_data import TrainingData, make_observer, read_dataset
+from ..problem.training_data import TrainingData, make_observer
 from ..runs.presets import resolve_settings
 from ..runs.provenance import describe_machine
 

@@ -18,7 +18,7 @@ def _writing(arguments: Namespace, file_name: str) -> tuple[Any, Any, Path]:
     from lap_nb.authoring.llm import open_llm
     from lap_nb.core.cache import open_cache
     from lap_nb.core.device import choose_hardware
-    from lap_nb.problem.training_data import read_dataset
+    from lap_nb.datasets.registry import read_dataset
     from lap_nb.runs.presets import resolve_settings
 
     chosen = resolve_settings(given_settings(arguments))

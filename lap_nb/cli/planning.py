@@ -13,19 +13,21 @@ from pathlib import Path
 from typing import Any
 
 import lap_nb
-from .flags import add_command, add_device
+from .flags import add_command, add_device, given_settings
 
 # %% ../../nbs/lib/cli/03_planning.ipynb #02dbc9e9
 def plan(arguments: Namespace) -> None:
+    classes = given_settings(arguments)
+    del classes["device"]
     plans = lap_nb.plan(
-        arguments.run, arguments.start, arguments.goal, top=arguments.top, device=arguments.device
+        arguments.run, arguments.start, arguments.goal, top=arguments.top, device=arguments.device, **classes
     )
     print(json.dumps(asdict(plans), indent=1) if arguments.json else plans)
 
 # %% ../../nbs/lib/cli/03_planning.ipynb #4ef59423
 def add_commands(parsers: Any) -> None:
     """Add these commands to `lap-nb`."""
-    parser = add_command(parsers, plan, "Plan between two new glimpses with a finished run.")
+    parser = add_command(parsers, plan, "Plan between two new glimpses with a finished run.", ["method"])
     parser.add_argument("run", type=Path, help="a run folder")
     for end in ("start", "goal"):
         parser.add_argument(end, type=Path, help="a clip, an image or a feature file")

@@ -32,9 +32,9 @@ def run(arguments: Namespace) -> None:
 
 
 def settings(arguments: Namespace) -> None:
-    from lap_nb.problem.settings import settings_table
+    from lap_nb.runs.joined import settings_table
 
-    print(settings_table())
+    print(settings_table(given_settings(arguments)))
 
 
 def notebooks(arguments: Namespace) -> None:
@@ -46,6 +46,6 @@ def notebooks(arguments: Namespace) -> None:
 def add_commands(parsers: Any) -> None:
     """Add these commands to `lap-nb`."""
     add_output(add_command(parsers, run, "Train and score one method on one dataset.", [*FLAGS]))
-    add_command(parsers, settings, "List every setting.")
+    add_command(parsers, settings, "List every setting, or those that one method reads.", ["method"])
     parser = add_command(parsers, notebooks, "Copy the notebooks out to explore.")
     parser.add_argument("folder", type=Path, metavar="DIR")

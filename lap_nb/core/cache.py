@@ -8,7 +8,7 @@ __all__ = ['SEAL', 'CHECKPOINT', 'seal', 'verify', 'locked', 'Cache', 'open_cach
 # %% ../../nbs/lib/core/08_cache.ipynb #9f7de654
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from .code import code_digest, is_released
 from .errors import LapError
 from .files import cannot_write, read_document, write_document
 from .fingerprints import file_digest, fingerprint
@@ -88,11 +89,24 @@ class Cache:
 
     root: Path
 
+    def folder(self, name: str, inputs: Any, code: Sequence[Any]) -> Path:
+        """Where to keep what the functions and classes in `code` compute from `inputs`."""
+        unrecorded = self.root / name / fingerprint(inputs)  # As release 0.1.0 named it.
+        if unrecorded.is_dir() and is_released(code):
+            return unrecorded
+        return unrecorded.with_name(f"{unrecorded.name}-{code_digest(code)[:12]}")
+
     def stage(
-        self, name: str, inputs: Any, build: Callable[[Path], object], *, together: bool = False
+        self,
+        name: str,
+        inputs: Any,
+        build: Callable[[Path], object],
+        *,
+        together: bool = False,
+        code: Sequence[Any] = (),
     ) -> Path:
         """The folder of stage `name` for `inputs`, after calling `build(folder)` unless it is complete."""
-        folder = self.root / name / fingerprint(inputs)
+        folder = self.folder(name, inputs, [build, *code])
         team = current_team() if together else Team()
         with locked(folder.with_suffix(".lock"), f"the {name} stage") if team.leads else nullcontext():
             if not team.agree(team.leads and _is_ready(folder)):

@@ -41,9 +41,13 @@ def cached_records(
     compute: Callable[[list[int]], Sequence[Any]],
     *,
     block_size: int,
+    code: Sequence[Any] = (),
 ) -> list[Any]:
-    """A JSON value for each of the distinct `keys`. `compute` gets the positions of those not yet known."""
-    folder = cache.root / name / fingerprint(inputs)
+    """A JSON value for each of the distinct `keys`.
+
+    `compute` gets the positions of those not yet known, and `code` is what it runs, as for `Cache.folder`.
+    """
+    folder = cache.folder(name, inputs, code)
     with locked(folder.with_suffix(".lock"), f"the {name}"):
         records = _read_blocks(folder)
         missing = [position for position, key in enumerate(keys) if key not in records]

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
 from ..core.errors import LapError
+from ..datasets.registry import read_dataset
 from ..problem.dataset import Dataset
 from ..problem.observations import Glimpse
-from ..problem.settings import Settings
-from ..problem.training_data import read_dataset
 from ..problem.windows import Window, make_windows
+from ..runs.catalogue import Settings
 from ..runs.run_folder import Run
 from ..runs.scoring import window_record
 from ..video.glimpses import glimpse_reader, whole_seconds
@@ -30,7 +31,11 @@ def local_settings(run: Run, data: str | Path | None = None) -> Settings:
         stored["cache"] = None
     if data is not None:
         stored["data"] = str(Path(data).expanduser().resolve())
-    return Settings(**stored)
+    try:
+        return Settings(**stored)
+    except ValidationError as errors:  # An option of the user's has the name of one of LAP's.
+        theirs = {error["loc"][0] for error in errors.errors()}
+        return Settings(**{name: value for name, value in stored.items() if name not in theirs})
 
 # %% ../../nbs/lib/explorer/00_footage.ipynb #f89d7b20
 class Footage:
@@ -55,7 +60,7 @@ class Footage:
         if isinstance(dataset, LapError):
             raise dataset.with_traceback(None)
         videos = [video for video in dataset.videos if video.name == record["video"]]
-        for window in make_windows(videos, self.settings.horizon):
+        for window in make_windows(videos, len(record["truth"])):
             names = [dataset.actions[action].name for action in window.actions]
             same_place = all(window_record(window)[key] == record[key] for key in ("first_step", "span"))
             if same_place and names == self.run.names(record["truth"]):

@@ -22,7 +22,7 @@ from ..authoring.endpoint import jpeg_address
 from ..core.display import without_maths
 from ..core.errors import LapError, first_line
 from ..lap.rouge import rouge_scores
-from ..problem.settings import Settings
+from ..runs.catalogue import Settings
 from ..runs.run_folder import Run
 
 # %% ../../nbs/lib/explorer/02_panels.ipynb #9103e01a

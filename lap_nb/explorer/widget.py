@@ -110,18 +110,14 @@ def _draw_window(page: _Page, what_if: WhatIf, window: int) -> None:
 
 def _how(what_if: WhatIf, question: Question, side: int) -> str:
     """How one end came to be what it is."""
-    record, method = what_if.run.predictions[question.window], what_if.settings.method
+    record = what_if.run.predictions[question.window]
     if question.overrides[side] is not None:
         return "Set by you"
     if "recognised" not in record:
         return "In the best plan"
     if "scores" not in record:
         return "Given" if what_if.run.metrics["uses_test_labels"] else "Recognised"
-    kinds = dict.fromkeys(("lap", "lap-reference", "lap-text"), "ROUGE")
-    kind = (kinds | dict.fromkeys(("lap-marginal", "lap-fused"), "the pair's probability")).get(
-        method, "score"
-    )
-    return f"Recognised, with {kind} {record['scores'][side]:.2f}"
+    return f"Recognised, with {what_if.controls.score_name} {record['scores'][side]:.2f}"
 
 
 def _draw_plans(page: _Page, what_if: WhatIf, question: Question) -> None:
@@ -166,7 +162,7 @@ def _fit_controls(page: _Page, what_if: WhatIf) -> None:
     limits, settings = what_if.limits, what_if.settings
     page.threshold.max = max(1.05, settings.threshold)
     page.threshold.value, page.threshold.disabled = settings.threshold, "threshold" in limits
-    reads_text = (what_if.run.folder / "model" / "embeddings").is_dir()
+    reads_text = what_if.controls.takes_unknown
     actions = sorted((label, n) for n, label in enumerate(panels.action_labels(what_if.run.actions)))
     for chooser in (page.start, page.goal):
         chooser.options = [("(not changed)", _KEEP), *[("(unknown)", UNKNOWN)] * reads_text, *actions]
@@ -191,10 +187,13 @@ def _window_options(run: Run, failures_only: bool) -> list[tuple[str, int]]:
 class Explorer(_Page):
     """The widget that `explore` returns. Its controls are attributes, and can be set from code."""
 
-    def __init__(self, *sources: RunSource, data: str | Path | None = None, device: str = "cpu") -> None:
+    def __init__(
+        self, *sources: RunSource, data: str | Path | None = None, device: str = "cpu", **classes: Any
+    ) -> None:
         runs, self._left_out = find_runs(*sources)
         super().__init__(runs)
         self._data, self._device, self._is_busy = data, device, False
+        self._classes = classes
         self._place = ("", 0)  # The open window's video and first step.
         self.what_if: WhatIf | None = None
         self.run.observe(self._callback(self._open_run), "value")
@@ -227,7 +226,7 @@ class Explorer(_Page):
         self.write(
             "heading", panels.run_panel(run) + "".join(tag("p", text, "error") for text in self._left_out)
         )
-        what_if = WhatIf(Footage(run, self._data), self._device)
+        what_if = WhatIf(Footage(run, self._data), self._device, **self._classes)
         _fit_controls(self, what_if)
         self.what_if = what_if
         self._list_windows()
@@ -274,9 +273,12 @@ class Explorer(_Page):
             self._plan()
 
 # %% ../../nbs/lib/explorer/03_widget.ipynb #7a3d1256
-def explore(*runs: RunSource, data: str | Path | None = None, device: str = "cpu") -> Explorer:
+def explore(
+    *runs: RunSource, data: str | Path | None = None, device: str = "cpu", **classes: Any
+) -> Explorer:
     """A widget for looking through `runs`: `Run` objects, run folders or folders of runs; by default `runs/`.
 
-    `data` is the dataset's folder, if it has moved since the runs were made.
+    `data` is the dataset's folder, if it has moved since the runs were made. A run of your own `method`, or
+    with your own part, shows only its saved plans unless you name that class again here.
     """
-    return Explorer(*runs or ["runs"], data=data, device=device)
+    return Explorer(*runs or ["runs"], data=data, device=device, **classes)

@@ -167,7 +167,9 @@ class Hsr(nn.Module):
             )
         with memory_advice("planning with HSR"):
             sources, found = self.to(hardware.device).eval().state_encoder(), []
-            for part, sides in zip(features.split(256), is_goal.split(256), strict=True):
+            for part, sides in zip(
+                features.split(hardware.block(256)), is_goal.split(hardware.block(256)), strict=True
+            ):
                 scores, _, _ = self(part.to(hardware.device), sides.to(hardware.device), sources)
                 found.append(viterbi(scores, self.transitions, keep))
         return Proposals(torch.cat([p.plans for p in found]), torch.cat([p.probabilities for p in found]))

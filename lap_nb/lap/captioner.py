@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LONGEST_DESCRIPTION', 'tokenize_descriptions', 'GatedCaptioner']
 
-# %% ../../nbs/2_lap/details/08_captioner.ipynb #e0fb8f35
+# %% ../../nbs/2_lap/details/08_captioner.ipynb #28521e7e
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,13 @@ from ..core.progress import progress
 from ..core.schedule import Schedule
 from ..core.training import train
 from ..core.weights import save_weights
-from .captions import Captioner, Captions, CaptionSampling, Forcing, sampling_noise
+from .captions import Captioner, CaptionSampling, Forcing, sampling_noise
 from .decoder import Context, GatedDecoder
 from .generation import write_captions
 from .likelihood import action_probabilities, description_tree
 from .prefixes import Prefixes
 from .trainer import CaptionerTrainer
+from ..problem.prediction import Captions
 from ..video.clips import Clips
 
 # %% ../../nbs/2_lap/details/08_captioner.ipynb #13997e4f
@@ -104,8 +105,9 @@ class GatedCaptioner(Captioner):
     def _contexts(self, clips: Clips, hardware: Hardware, label: str) -> Iterator[tuple[int, Context]]:
         self.to(hardware.device).eval()
         # Between the layers no prefix is shared among clips, so a larger decoder takes fewer at once.
-        size = 64 if self.decoder.text_only else max(1, 100_000 // (self.decoder.depth * self.decoder.width))
-        for indices in progress(torch.arange(len(clips)).split(min(size, 64)), label):
+        fitting = min(64, max(1, 100_000 // (self.decoder.depth * self.decoder.width)))
+        size = hardware.block(64) if self.decoder.text_only else fitting
+        for indices in progress(torch.arange(len(clips)).split(size), label):
             yield len(indices), self.decoder.context(self.reader(clips[indices]))
 
     @torch.no_grad()

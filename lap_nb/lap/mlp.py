@@ -6,11 +6,15 @@
 __all__ = ['row_evidence', 'reveal_order', 'PlanMlp', 'MlpDenoiser']
 
 # %% ../../nbs/2_lap/08_mlp.ipynb #1bf0efb7
+from typing import Any, Self
+
 import torch
 from torch import Tensor, nn
 
 from .conditions import Conditions
-from .diffusion import Predict, add_noise, cosine_signal
+from .denoiser import Denoiser
+from .diffusion import Predict, add_noise
+from .planner_config import PlannerConfig
 
 # %% ../../nbs/2_lap/08_mlp.ipynb #d592c8cc
 def row_evidence(noisy: Tensor, signal: Tensor) -> Tensor:
@@ -87,15 +91,19 @@ class PlanMlp(nn.Module):
 _LATER_WEIGHT = 0.3
 
 
-class MlpDenoiser(nn.Module):
+class MlpDenoiser(Denoiser):
     """A `PlanMlp` with its loss. A share `revealed_share` of its training examples have rows revealed."""
 
-    signal: Tensor
-
     def __init__(self, network: PlanMlp, diffusion_steps: int, revealed_share: float) -> None:
-        super().__init__()
-        self.network, self.revealed_share, self.actions = network, revealed_share, len(network.embeddings)
-        self.register_buffer("signal", cosine_signal(diffusion_steps), persistent=False)
+        super().__init__(len(network.embeddings), diffusion_steps)
+        self.network, self.revealed_share = network, revealed_share
+
+    @classmethod
+    def build(cls, config: PlannerConfig, options: Any) -> Self:
+        shape = (config.actions, config.horizon, config.condition_width, config.tasks, config.width)
+        return cls(
+            PlanMlp(*shape, config.depth, config.dropout), config.diffusion_steps, config.revealed_share
+        )
 
     def _beliefs(self, partial: Tensor) -> Tensor:
         """One-hot rows for the action ids in `partial`, and uniform ones where it holds -1."""

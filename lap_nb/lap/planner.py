@@ -9,6 +9,7 @@ __all__ = ['BATCH_PLANS', 'build_denoiser', 'Planner', 'PlannerConfig', 'Samplin
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,26 +22,27 @@ from ..core.schedule import Schedule
 from ..core.training import memory_advice, train
 from .conditions import Conditions, Standardiser, hide_one_end
 from .decoding import beam_search, count_samples, noise_source
+from .denoiser import Denoiser, shaped
 from .diffusion import denoise
-from .mlp import MlpDenoiser, PlanMlp, reveal_order
+from .mlp import MlpDenoiser, reveal_order
 from .planner_config import PlannerConfig, Sampling, fast_recipe
 from .unet import UNetDenoiser
+from ..problem.parts import describe_part
 from ..problem.proposals import Proposals
 
 _all_ = ["PlannerConfig", "Sampling", "fast_recipe"]
 
-# %% ../../nbs/2_lap/details/15_planner.ipynb #0645347c
-def build_denoiser(config: PlannerConfig, *, plain: bool = False) -> MlpDenoiser | UNetDenoiser:
-    """A new denoiser. `plain` gives the U-Net ordinary convolutions, with the same weights."""
-    actions, horizon, width = config.actions, config.horizon, config.width
+# %% ../../nbs/2_lap/details/15_planner.ipynb #b5b66f15
+def build_denoiser(
+    config: PlannerConfig, own: type[Denoiser] | None = None, options: Any = None, *, plain: bool = False
+) -> Denoiser:
+    """A new denoiser, of the class `own` if there is one. `plain` gives the U-Net ordinary convolutions."""
     with seeded(config.seed, "planner weights"):
+        if own:
+            return own.build(config, options)
         if config.denoiser == "unet":
-            extra_channels = config.condition_width + config.tasks
-            return UNetDenoiser(actions, horizon, extra_channels, width, config.diffusion_steps, plain=plain)
-        network = PlanMlp(
-            actions, horizon, config.condition_width, config.tasks, width, config.depth, config.dropout
-        )
-        return MlpDenoiser(network, config.diffusion_steps, config.revealed_share)
+            return UNetDenoiser.build(config, options, plain=plain)
+        return MlpDenoiser.build(config, options)
 
 # %% ../../nbs/2_lap/details/15_planner.ipynb #dfab21bf
 def _check_ids(name: str, ids: Tensor, shape: tuple[int, ...], low: int, stop: int) -> Tensor:
@@ -96,9 +98,9 @@ BATCH_PLANS = 1024
 class Planner(nn.Module):
     """A diffusion planner. Tensors go in and come out on the CPU."""
 
-    def __init__(self, config: PlannerConfig) -> None:
+    def __init__(self, config: PlannerConfig, own: type[Denoiser] | None = None, options: Any = None) -> None:
         super().__init__()
-        self.config, self.denoiser = config, build_denoiser(config)
+        self.config, self.denoiser = config, build_denoiser(config, own, options)
         self.standardise = Standardiser(config.condition_width)
 
     def prepare(self, conditions: Conditions, device: torch.device) -> Conditions:
@@ -131,9 +133,11 @@ class Planner(nn.Module):
 
         def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
             batch = self.prepare(conditions[indices], hardware.device)
-            return {"denoising": self.denoiser.loss(plans[indices].to(hardware.device), batch)}
+            value = self.denoiser.loss(plans[indices].to(hardware.device), batch)
+            return {"denoising": shaped(value, self.denoiser, "loss", ())}
 
-        return train(self, loss, len(plans), schedule, name="planner", hardware=hardware, folder=folder)
+        name = describe_part(self.denoiser) if self.config.denoiser == "own" else "planner"
+        return train(self, loss, len(plans), schedule, name=name, hardware=hardware, folder=folder)
 
     def propose(
         self,
@@ -188,7 +192,8 @@ def _guesses(
     fixed = (rows == torch.arange(config.actions, device=device)).float()
 
     def predict(noisy: Tensor, step: int) -> Tensor:
-        return torch.where(rows >= 0, fixed, free_guess(noisy, step))
+        guess = shaped(free_guess(noisy, step), planner.denoiser, "guess", noisy.shape)
+        return torch.where(rows >= 0, fixed, guess)
 
     ddim_steps = None if sampling.sampler == "ddpm" else sampling.steps
     return denoise(predict, lambda: draw().to(device), planner.denoiser.signal, ddim_steps)
@@ -215,7 +220,7 @@ def _propose(
     first, inverse = _distinct(_keys(conditions, known))
     denoiser, parts = _beam_denoiser(planner, sampling), []
     each = sampling.samples if denoiser is None else max(sampling.beam_width, sampling.keep)
-    batches = first.split(max(1, BATCH_PLANS // each))
+    batches = first.split(max(1, hardware.block(BATCH_PLANS) // each))
     with memory_advice("planning"), hardware.autocast():
         planner.to(hardware.device).eval()
         for batch in progress(batches, "Planning", total=len(batches)):
@@ -223,6 +228,10 @@ def _propose(
                 last = deque(
                     _guesses(planner, conditions[batch], known[batch], sampling, hardware.device), 1
                 )[0]
+                if not last.isfinite().all():
+                    raise LapError(
+                        describe_part(planner.denoiser), "returned NaN or infinity", "Return a finite guess."
+                    )
                 parts.append(count_samples(last.argmax(2).unflatten(0, (len(batch), -1)), sampling.keep))
             else:
                 prepared = planner.prepare(conditions[batch], hardware.device)

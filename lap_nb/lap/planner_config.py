@@ -25,7 +25,7 @@ class PlannerConfig:
     actions: int
     horizon: int
     condition_width: int
-    denoiser: str = "mlp"
+    denoiser: str = "mlp"  # Or "unet", or "own" for a class that is handed to the planner.
     width: int = 256
     diffusion_steps: int = 200
     tasks: int = 0  # Above 0, the planner is also conditioned on one of this many tasks, as PDPP is.
@@ -40,7 +40,9 @@ class PlannerConfig:
     seed: int = 0  # Of the initial weights.
 
     def __post_init__(self) -> None:
-        _require(self, "denoiser", self.denoiser in ("mlp", "unet"), suggest(self.denoiser, ("mlp", "unet")))
+        _require(
+            self, "denoiser", self.denoiser in ("mlp", "unet", "own"), suggest(self.denoiser, ("mlp", "unet"))
+        )
         _require(self, "width", self.width > 0 and self.width % 8 == 0, "Use a positive multiple of 8.")
         least = {
             "actions": 1,

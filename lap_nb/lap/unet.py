@@ -7,13 +7,16 @@ __all__ = ['UNet', 'UNetDenoiser']
 
 # %% ../../nbs/2_lap/05_unet.ipynb #3dfd0b46
 import math
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from .conditions import Conditions
 from .convolutions import shorten_convolutions
-from .diffusion import Predict, add_noise, cosine_signal
+from .denoiser import Denoiser
+from .diffusion import Predict
+from .planner_config import PlannerConfig
 
 # %% ../../nbs/2_lap/05_unet.ipynb #3699a210
 def _round(inputs: int, outputs: int, groups: int, *, zero: bool = False) -> nn.Sequential:
@@ -82,11 +85,9 @@ class UNet(nn.Module):
         result: Tensor = self.output(self.finish(x)).transpose(1, 2)
         return result
 
-# %% ../../nbs/2_lap/05_unet.ipynb #c591ee0e
-class UNetDenoiser(nn.Module):
+# %% ../../nbs/2_lap/05_unet.ipynb #60743b33
+class UNetDenoiser(Denoiser):
     """The U-Net with its inputs and loss. `plain` keeps ordinary convolutions, as a reference."""
-
-    signal: Tensor
 
     def __init__(
         self,
@@ -98,13 +99,19 @@ class UNetDenoiser(nn.Module):
         *,
         plain: bool = False,
     ) -> None:
-        super().__init__()
-        self.actions, self.network = actions, UNet(actions + extra_channels, width)
-        self.register_buffer("signal", cosine_signal(diffusion_steps), persistent=False)
+        super().__init__(actions, diffusion_steps)
+        self.network = UNet(actions + extra_channels, width)
         if not plain:
             shorten_convolutions(
                 self.network, torch.zeros(1, horizon, actions + extra_channels), torch.zeros(1)
             )
+
+    @classmethod
+    def build(cls, config: PlannerConfig, options: Any, *, plain: bool = False) -> Self:
+        extra_channels = config.condition_width + config.tasks
+        return cls(
+            config.actions, config.horizon, extra_channels, config.width, config.diffusion_steps, plain=plain
+        )
 
     def forward(self, noisy: Tensor, steps: Tensor, conditions: Conditions) -> Tensor:
         """The guessed clean plan, from `noisy` (batch, horizon, actions)."""
@@ -115,14 +122,6 @@ class UNetDenoiser(nn.Module):
         guess: Tensor = self.network(rows, steps)[..., : self.actions].float()
         return guess
 
-    def loss(self, plans: Tensor, conditions: Conditions) -> Tensor:
-        """The mean loss on `plans` (batch, horizon), each at a random diffusion step."""
-        clean = nn.functional.one_hot(plans, self.actions).float()
-        steps = torch.randint(len(self.signal), (len(plans),), device=plans.device)
-        noisy = add_noise(clean, self.signal[steps, None, None], torch.randn_like(clean))
-        errors: Tensor = (self(noisy, steps, conditions) - clean).square().sum(2)
-        return (10 * (errors[:, 0] + errors[:, -1]) + errors[:, 1:-1].sum(1)).mean()
-
     def predictor(self, conditions: Conditions) -> Predict:
-        """The function that `denoise` calls at each step."""
+        # The whole batch is at one step, which is embedded once.
         return lambda noisy, step: self(noisy, torch.full((1,), step, device=noisy.device), conditions)

@@ -6,37 +6,42 @@
 __all__ = ['STAGE_VERSION', 'run_schedule', 'trained_stage', 'read_part', 'tensor_stage', 'read_tensors', 'embeddings_stage']
 
 # %% ../../nbs/1_problem/details/07_stages.ipynb #aae18718
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from ..core.device import choose_hardware
 from ..core.files import read_document, write_document
-from ..core.pretrained import model_identity
 from ..core.processes import current_team
 from ..core.progress import say
 from ..core.schedule import Schedule
 from ..core.weights import load_tensors, save_tensors
-from .settings import Settings
-from .text_encoders import embed_texts
+from .settings import CommonSettings
+from .text_encoders import text_encoder
 from .training_data import TrainingData
 
 # %% ../../nbs/1_problem/details/07_stages.ipynb #fa6636ef
-def run_schedule(recipe: Schedule, settings: Settings, **overrides: Any) -> Schedule:
+def run_schedule(recipe: Schedule, settings: CommonSettings, **overrides: Any) -> Schedule:
     """`recipe` with those `overrides` that are not None. The warm-up keeps its share of the steps."""
     chosen = {name: value for name, value in overrides.items() if value is not None}
     warmup = recipe.warmup_steps * chosen.get("steps", recipe.steps) // max(1, recipe.steps)
-    shards = max(settings.shards, current_team().size)
+    shards = max(settings.shards or choose_hardware(settings.device).shards, current_team().size)
     return replace(recipe, **{"warmup_steps": warmup, **chosen, "seed": settings.seed, "shards": shards})
 
 # %% ../../nbs/1_problem/details/07_stages.ipynb #f250202b
-STAGE_VERSION = 1
+STAGE_VERSION = 1  # Release 0.1.0 began each key with it.
 
 
 def trained_stage(
-    data: TrainingData, name: str, config: Mapping[str, Any], inputs: Any, fit: Callable[[Path], object]
+    data: TrainingData,
+    name: str,
+    config: Mapping[str, Any],
+    inputs: Any,
+    fit: Callable[[Path], object],
+    code: Sequence[type] = (),
 ) -> Path:
     """The stage in which `fit(folder)` trains the model that `config` describes on `inputs`."""
 
@@ -49,7 +54,9 @@ def trained_stage(
             write_document(folder / "config.json", "part", config)
         fit(folder)
 
-    return data.cache.stage(name, [STAGE_VERSION, inputs, str(data.hardware)], build, together=True)
+    return data.cache.stage(
+        name, [STAGE_VERSION, inputs, str(data.hardware)], build, together=True, code=code
+    )
 
 
 def read_part(folder: Path) -> dict[str, Any]:
@@ -59,11 +66,17 @@ def read_part(folder: Path) -> dict[str, Any]:
 
 # %% ../../nbs/1_problem/details/07_stages.ipynb #52dc2891
 def tensor_stage(
-    data: TrainingData, name: str, inputs: Any, compute: Callable[[], Mapping[str, Tensor]]
+    data: TrainingData,
+    name: str,
+    inputs: Any,
+    compute: Callable[[], Mapping[str, Tensor]],
+    code: Sequence[type] = (),
 ) -> Path:
     """The stage that holds the tensors from `compute()`."""
     key = [STAGE_VERSION, inputs, str(data.hardware)]
-    return data.cache.stage(name, key, lambda folder: save_tensors(folder / "tensors.safetensors", compute()))
+    return data.cache.stage(
+        name, key, lambda folder: save_tensors(folder / "tensors.safetensors", compute()), code=code
+    )
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -73,8 +86,9 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 def embeddings_stage(data: TrainingData) -> Path:
     """`embeddings` (actions + 1, width) of the descriptions and of `unknown`."""
-    texts, encoder = [*data.descriptions, "unknown"], data.settings.text_encoder
-    inputs = [texts, model_identity(encoder)]
+    texts = [*data.descriptions, "unknown"]
+    encoder = text_encoder(data.settings, data.hardware)
+    inputs = [texts, encoder.identity()]
     return tensor_stage(
-        data, "embeddings", inputs, lambda: {"embeddings": embed_texts(texts, encoder, data.hardware)}
+        data, "embeddings", inputs, lambda: {"embeddings": encoder.vectors(texts)}, [type(encoder)]
     )

@@ -55,8 +55,8 @@ SHORT_VIDEOS = ("pad", "drop")
 
 def make_windows(videos: Iterable[Video], horizon: int, short_videos: str = "pad") -> list[Window]:
     """Every run of `horizon` consecutive steps, in the order of the videos and their steps."""
-    if horizon < 3:
-        raise LapError("horizon", f"is {horizon}, which leaves no step between the ends", "Use 3 or more.")
+    if horizon < 1:
+        raise LapError("horizon", f"is {horizon}", "Use 1 or more.")
     if short_videos not in SHORT_VIDEOS:
         raise LapError("short_videos", f"cannot be {short_videos!r}", suggest(short_videos, SHORT_VIDEOS))
     windows = []

@@ -18,13 +18,13 @@ from ..core.cache import locked
 from ..core.errors import LapError, suggest
 from ..core.fingerprints import fingerprint
 from ..core.progress import say
-from ..problem.settings import Settings
 from .exhibits import Exhibit, NothingToShow
 from .index import read_index, record_entry
 from .quoted import quoted_table
 from .study import Study
 from .tables import Table
 from .theme import theme
+from ..runs.joined import built_in_options, choose_classes, further_groups, joined
 from ..runs.presets import resolve_settings
 
 # %% ../../nbs/lib/reports/07_report.ipynb #3461f0c1
@@ -109,13 +109,10 @@ def make_report(
     **settings: Any,
 ) -> Report:
     """A report on the dataset that `settings` and `config` name."""
-    for name in sorted({*settings} - {*Settings.model_fields}):
-        known = ["out", "config", "cached_only", "quick", "captioners", *Settings.model_fields]
-        raise LapError(f"setting {name!r}", "is not known", suggest(name, known))
-    if "method" in settings:
-        raise LapError(
-            "setting 'method'", "has no effect on figures, which choose their own", "Leave it out."
-        )
+    known = [*joined(further_groups(choose_classes(settings))).model_fields, *built_in_options()]
+    for name in sorted({*settings} - {*known}):
+        own = ["out", "config", "cached_only", "quick", "captioners"]
+        raise LapError(f"setting {name!r}", "is not known", suggest(name, dict.fromkeys(own + known)))
     for captioner in as_names(captioners):
         resolve_settings(settings | {"captioner": captioner}, config)
     folder, quick = None if out is None else Path(str(out)).expanduser(), _switch("quick", quick)

@@ -15,21 +15,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import lap_nb
 from ..core.cache import open_cache
 from ..core.device import choose_hardware
 from ..core.errors import LapError
 from ..core.files import atomic_path
 from ..core.fingerprints import file_digest, fingerprint
 from ..core.progress import say
-from ..hsr.method import graphs_file
-from ..problem.settings import Settings
-from ..problem.training_data import read_dataset, windows_of, with_validation
+from ..hsr.method import GraphOptions, graphs_file
+from ..problem.questions import scored_videos, windows_of
+from ..problem.training_data import data_fingerprint
 from ..problem.windows import Window, make_windows
-from ..runs.catalogue import find_method
+from ..runs.catalogue import Settings, method_of
+from ..runs.joined import used_options
 from ..runs.presets import resolve_settings
-from ..runs.provenance import data_fingerprint, files_fingerprint
+from ..runs.provenance import files_fingerprint
 from ..runs.run_folder import Run
+from ..runs.runner import run_code, run_dataset, run_settings, sees_pictures
 
 # %% ../../nbs/lib/reports/04_study.ipynb #92204cba
 class Missing(Exception):
@@ -51,15 +52,6 @@ def command_line(verb: str, values: Mapping[str, Any]) -> str:
     return shlex.join(["lap-nb", verb, *flags, *(["--set", *pairs] if pairs else [])])
 
 # %% ../../nbs/lib/reports/04_study.ipynb #ae5e4baf
-def _code_fingerprint() -> str:
-    package = Path(lap_nb.__file__).parent
-    folders = ("assets", "core", "data", "language", "captioning", "planning", "experiments")
-    files = (file for folder in folders for file in (package / folder).rglob("[!.]*"))
-    return fingerprint(
-        {file.relative_to(package).as_posix(): file for file in files if file.suffix in (".py", ".json")}
-    )
-
-
 def _share_weights(run: Run, store: Path) -> None:
     with suppress(OSError, LapError):  # Without hard links the copies simply stay.
         store.mkdir(exist_ok=True)
@@ -85,7 +77,7 @@ def _finished(folder: Path) -> Run | None:
         return None
     return run
 
-# %% ../../nbs/lib/reports/04_study.ipynb #29ac7e5c
+# %% ../../nbs/lib/reports/04_study.ipynb #7c1d9c80
 class Study:
     """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
 
@@ -103,13 +95,11 @@ class Study:
             open_cache(settings.cache),
             choose_hardware(settings.device, settings.precision),
         )
-        dataset = read_dataset(settings)
-        self.dataset = (
-            with_validation(dataset, settings.split_seed) if settings.evaluate_on == "val" else dataset
-        )
+        self.dataset = run_dataset(settings)
         self.windows: list[Window] = windows_of(
-            self.dataset.split(settings.evaluate_on), settings, settings.evaluate_on
+            scored_videos(self.dataset, settings), settings, settings.evaluate_on
         )
+        self.method = given.get("method")  # One that the user wants beside ours.
         self._runs: dict[Settings, Run] = {}
 
     def command(self, **changes: Any) -> str:
@@ -142,21 +132,22 @@ class Study:
 
     @cached_property
     def _identity(self) -> list[str]:
-        return [data_fingerprint(self.dataset, self.settings), _code_fingerprint(), str(self.hardware)]
+        return [data_fingerprint(self.dataset, self.settings), str(self.hardware)]
 
     def _check_possible(self, settings: Settings) -> None:
-        method = find_method(settings.method)
-        if method.needs_clips:
-            self.need_pictures()
-        if "captioner" in method.paper_parts and settings.captioner != "gated":
-            self.need_pictures(videos=True)
+        method = method_of(settings)
+        if sees_pictures(settings):
+            self.need_pictures(videos=not method.reads_features(settings))
+        is_named = GraphOptions.of(settings).graphs
         if (
-            settings.method == "hsr"
-            and not settings.graphs
+            issubclass(method.Options, GraphOptions)
+            and not is_named
             and (file := graphs_file(settings))
             and not file.exists()
         ):
-            raise Missing("HSR needs state graphs, and the dataset has none.", self.writer_command("graphs"))
+            raise Missing(
+                "The method needs state graphs, and the dataset has none.", self.writer_command("graphs")
+            )
         splits = (self.dataset.split("train"), self.dataset.split(settings.evaluate_on))
         if settings.short_videos == "drop" and not all(
             make_windows(v, settings.horizon, "drop") for v in splits
@@ -168,17 +159,20 @@ class Study:
     def run(self, **changes: Any) -> Run:
         """The run with the study's settings and `changes`. Raises `Missing` if it cannot be had."""
         given = self.given | {"method": "lap"} | changes
-        settings = resolve_settings(given, self.config)
+        settings = resolve_settings(given, self.config, tolerated=used_options(self.settings.classes))
         if settings not in self._runs:
             self._check_possible(settings)
             key = fingerprint(
-                settings.model_dump(exclude={"data", "cache"}), files_fingerprint(settings), self._identity
+                settings.model_dump(exclude={"data", "cache"}),
+                files_fingerprint(settings),
+                run_code(settings),
+                self._identity,
             )
             run = _finished(self.cache.root / "runs" / key)
             if run is None and self.cached_only:
                 raise Missing("The run is not in the cache, and no run was to be started.", self.command())
             if run is None:
-                run = lap_nb.run(out=self.cache.root / "runs" / key, config=self.config, **given)
+                run = run_settings(settings, self.cache.root / "runs" / key)
                 _share_weights(run, self.cache.root / "runs" / "weights")
             self._runs[settings] = run
         return self._runs[settings]

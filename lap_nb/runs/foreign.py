@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['score']
 
-# %% ../../nbs/lib/runs/09_foreign.ipynb #d93e9293
+# %% ../../nbs/lib/runs/09_foreign.ipynb #0c8125a1
 import json
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import LapError
-from ..problem.training_data import read_dataset, windows_of
+from ..datasets.registry import read_dataset
+from ..problem.questions import windows_of
 from .presets import resolve_settings
 from .run_folder import read_lines
 from .scoring import Record, summarise, window_record

@@ -12,21 +12,25 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..core.cache import SEAL, verify
+from ..core.code import code_digest
 from ..core.device import choose_hardware
 from ..core.display import without_maths
 from ..core.errors import LapError
 from ..core.fingerprints import file_digest
-from ..hsr.method import HsrMethod
-from ..lap.method import Lap
-from ..problem.method import StagedMethod, as_prediction
-from ..problem.settings import Settings
+from ..core.progress import say
+from ..problem.method import Method
+from ..problem.parts import recall
+from ..problem.prediction import as_prediction
 from ..problem.training_data import make_observer
-from .catalogue import find_method, needs_features
+from .catalogue import Settings, method_of, needs_features
+from .joined import own_classes
+from .presets import stored_settings
 from .run_folder import Run, open_run
 
 # %% ../../nbs/lib/runs/07_inference.ipynb #d619322d
@@ -67,29 +71,35 @@ class Plans:
         return without_maths(f"<pre>{escape(repr(self))}</pre>")
 
 # %% ../../nbs/lib/runs/07_inference.ipynb #ff022280
-def load_method(run: Run, device: str = "auto") -> StagedMethod:
-    """The run's trained method, ready to plan."""
+def load_method(run: Run, device: str = "auto", **classes: Any) -> Method:
+    """The run's trained method, ready to plan. `classes` are the user's own, by the name of their setting."""
+    settings = stored_settings(run.metrics, run.folder, classes)
     if not (run.folder / "model" / SEAL).is_file():
-        remedy = "Copy the whole run folder. Only the built-in methods save a model."
+        remedy = "Copy the whole run folder. A method of your own needs `save` and `restore`."
         raise LapError(run.folder / "model", "is missing or incomplete", remedy)
-    settings = Settings(**run.metrics["settings"] | {"cache": None, "device": device, "precision": "auto"})
+    settings = settings.model_copy(update={"cache": None, "device": device, "precision": "auto"})
     if run.metrics["observations"]["source"] != "videos":
         settings = settings.model_copy(update={"frame_encoder": ""})
+    for name, kind in own_classes(settings).items():
+        if code_digest([kind]) != run.metrics["classes"][name]["code"]:
+            say(f"Warning: {kind.__name__} has changed since {run.folder} was trained.")
     return _load(run.folder.resolve() / "model", file_digest(run.folder / "model" / SEAL), settings)
 
 
 @lru_cache(maxsize=2)
-def _load(model: Path, digest: str, settings: Settings) -> StagedMethod:
+def _load(model: Path, digest: str, settings: Settings) -> Method:
     verify(model)
-    method = find_method(settings.method)(settings, choose_hardware(settings.device, settings.precision))
-    method.load({part.name: part for part in model.iterdir() if part.is_dir()})
+    method = method_of(settings)(settings, choose_hardware(settings.device, settings.precision))
+    recall(method, {part.name: part for part in model.iterdir() if part.is_dir()})
     return method
 
 # %% ../../nbs/lib/runs/07_inference.ipynb #7daeed5a
 Source = str | Path | NDArray[np.generic]
 
 
-def plan(run: Run | str | Path, start: Source, goal: Source, *, top: int = 5, device: str = "auto") -> Plans:
+def plan(
+    run: Run | str | Path, start: Source, goal: Source, *, top: int = 5, device: str = "auto", **classes: Any
+) -> Plans:
     """The `top` plans that lead from the glimpse `start` to the glimpse `goal`, by a finished `run`."""
     run = run if isinstance(run, Run) else open_run(run)
     if run.metrics["uses_test_labels"]:
@@ -97,7 +107,7 @@ def plan(run: Run | str | Path, start: Source, goal: Source, *, top: int = 5, de
         raise LapError(run.folder, cause, "Use a run of a method without labels, such as lap-marginal.")
     if top < 1:
         raise LapError("top", f"is {top}", "Ask for 1 plan or more.")
-    method = copy(load_method(run, device))
+    method = copy(load_method(run, device, **classes))
     method.settings = settings = method.settings.model_copy(
         update={"top_plans": max(top, method.settings.top_plans)}
     )
@@ -109,13 +119,12 @@ def plan(run: Run | str | Path, start: Source, goal: Source, *, top: int = 5, de
     )
     if observed["source"] == "steps":
         goals = replace(goals, is_goal=starts.is_goal)  # A whole step's vector is the same at either end.
-    prediction = as_prediction(method.plan(starts, goals), settings.method, 1, settings.horizon)
-    captions = prediction.captions
-    if captions is None and isinstance(method, Lap):
-        captions = method.captioner.captions(starts + goals, settings)
-    changes = method.state_changes if isinstance(method, HsrMethod) else None
+    prediction = as_prediction(
+        method.plan(starts, goals), settings.method, 1, settings.horizon, len(run.actions)
+    )
+    captions = prediction.captions or method.captions_for(starts + goals)
     plans = [
-        RankedPlan(run.names(list(ids)), list(ids), p, [changes[action] for action in ids] if changes else [])
+        RankedPlan(run.names(list(ids)), list(ids), p, method.effects_of(ids))
         for ids, p in list(prediction.proposals.ranked(0).items())[:top]
     ]
     ends = [plans[0].ids[0], plans[0].ids[-1]] if prediction.ends is None else prediction.ends[0].tolist()
