@@ -24,6 +24,8 @@ _HOMES = {
     "figures": "reports.regenerate",
     "explore": "explorer.widget",
     "load_dataset": "runs.datasets",
+    "write_dataset": "datasets.writing",
+    "read_written": "procedure.written",
     "review_graphs": "authoring.reviewing",
     "Method": "problem.method",
     "Recogniser": "problem.recognisers",

@@ -37,7 +37,7 @@ def add_command(
     **options: Any,
 ) -> ArgumentParser:
     """A command named after its `handler`, with the setting `flags` and, if it has any, `--set`."""
-    name = handler.__name__.rstrip("_")  # A name may be one of Python's keywords.
+    name = handler.__name__.removesuffix("_command").rstrip("_")  # A name may be one of Python's keywords.
     parser = parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(handler=handler)
     for flag in flags:

@@ -15,6 +15,7 @@ from .cache import Cache, locked
 from .errors import LapError
 from .files import read_document, write_text
 from .fingerprints import fingerprint
+from .processes import current_team
 from .progress import progress, say
 
 # %% ../../nbs/lib/core/15_records.ipynb #cc3442cf
@@ -48,20 +49,26 @@ def cached_records(
     `compute` gets the positions of those not yet known, and `code` is what it runs, as for `Cache.folder`.
     """
     folder = cache.folder(name, inputs, code)
-    with locked(folder.with_suffix(".lock"), f"the {name}"):
-        records = _read_blocks(folder)
-        missing = [position for position, key in enumerate(keys) if key not in records]
-        # Knowing some items already is usual, so a marker tells an interrupted request from a new one.
-        marker = folder / f"{fingerprint(sorted(keys))}.started"
-        if marker.exists():
-            say(f"Resuming the {name} at clip {len(keys) - len(missing)} of {len(keys)}")
-        elif missing:
-            write_text(marker, "")
-        for first in progress(range(0, len(missing), block_size), f"Computing {name}"):
-            positions = missing[first : first + block_size]
-            block = dict(zip((keys[position] for position in positions), compute(positions), strict=True))
-            document = {"format": "lap_nb.records", "version": 1, "records": block}
-            write_text(folder / f"{fingerprint(block)}.json", json.dumps(document))
-            records |= block
-        marker.unlink(missing_ok=True)
+    records: dict[str, Any] = {}
+    # Each process starts on its own pile of blocks, and then finds the other piles done or locked.
+    for number, pile in current_team().piles(range(0, len(keys), block_size)):
+        with locked(folder.with_suffix(f".{number}.lock"), f"the {name}"):
+            records = _read_blocks(folder)
+            dealt = (
+                position for first in pile for position in range(first, min(first + block_size, len(keys)))
+            )
+            missing = [position for position in dealt if keys[position] not in records]
+            # Knowing some items already is usual, so a marker tells an interrupted request from a new one.
+            marker = folder / f"{fingerprint(sorted(keys))}.{number}.started"
+            if marker.exists():
+                say(f"Resuming the {name} at clip {len(keys) - len(missing)} of {len(keys)}")
+            elif missing:
+                write_text(marker, "")
+            for first in progress(range(0, len(missing), block_size), f"Computing {name}"):
+                positions = missing[first : first + block_size]
+                block = dict(zip((keys[position] for position in positions), compute(positions), strict=True))
+                document = {"format": "lap_nb.records", "version": 1, "records": block}
+                write_text(folder / f"{fingerprint(block)}.json", json.dumps(document))
+                records |= block
+            marker.unlink(missing_ok=True)
     return [records[key] for key in keys]

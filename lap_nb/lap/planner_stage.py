@@ -75,10 +75,17 @@ def check_planner(settings: CommonSettings) -> None:
 
 
 def planner_stage(
-    data: TrainingData, starts: Tensor, goals: Tensor, *, visual: bool = False, tasks: Tensor | None = None
+    data: TrainingData,
+    starts: Tensor,
+    goals: Tensor,
+    *,
+    visual: bool = False,
+    tasks: Tensor | None = None,
+    plans: Tensor | None = None,
 ) -> Path:
     """A planner trained on a start and a goal condition (windows, width) for each training window."""
-    plans, task_count = data.plans(), 0 if tasks is None else int(tasks.max()) + 1
+    plans = data.plans() if plans is None else plans
+    task_count = 0 if tasks is None else int(tasks.max()) + 1
     config, schedule = planner_recipe(
         data.settings, len(plans), len(data.dataset.actions), starts.shape[1], visual=visual, tasks=task_count
     )

@@ -16,10 +16,11 @@ import numpy as np
 from ..core.errors import LapError
 from ..core.fingerprints import fingerprint
 from ..problem.intervals import bootstrap_interval, middle_95, resampled_means
+from ..problem.measures import record_scores
 from ..problem.metrics import Scores
 from .tables import Estimate
 from ..runs.run_folder import Run
-from ..runs.scoring import Record, record_scores
+from ..runs.scoring import Record
 
 # %% ../../nbs/lib/reports/10_pools.ipynb #ed33e22c
 def window_key(record: Record) -> tuple[str, int, list[int]]:
