@@ -109,7 +109,7 @@ MOVED |= {
     "experiments.cli": "cli.main",
     "experiments.commands": (
         "cli.running cli.planning cli.preparing cli.authoring cli.sweeping cli.reporting cli.machine "
-        "cli.flags "
+        "cli.flags batch.sweeps "
     ),
     "experiments.datasets": "runs.datasets authoring.reviewing",
     "experiments.foreign": "runs.foreign",
@@ -131,7 +131,7 @@ MOVED |= {
     "experiments.scoring": "runs.scoring problem.measures",
     "experiments.settings": "problem.settings runs.catalogue runs.joined",
     "experiments.sweep_table": "batch.sweep_table",
-    "experiments.sweeps": "batch.sweeps",
+    "experiments.sweeps": "batch.sweeps cli.sweeping",
     "experiments.training_data": "problem.training_data datasets.registry problem.questions",
     "planning.alignment": "hsr.alignment",
     "planning.conditions": "lap.conditions",

@@ -34,7 +34,7 @@ class GraphOptions(TextOptions):
 class HsrOptions(GraphOptions):
     graph_corruption: Share = Field(0.0, description="The share of triplets replaced by foreign ones.")
     hsr_states: Literal["graph", "sentences", "none"] = Field(
-        HsrConfig.states, description="How the triplets are read."
+        "graph", description="How the triplets are read."
     )
     hsr_qa: bool = Field(HsrConfig.use_qa, description="Use each action's question and answer.")
     hsr_alignment_weight: Amount | None = Field(None, description="Of Eqs. 4 and 5; 0 turns alignment off.")

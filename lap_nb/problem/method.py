@@ -62,8 +62,7 @@ class Method(Part):
 
     @classmethod
     def recogniser_class(cls, settings: CommonSettings) -> type[Recogniser]:
-        chosen = settings.classes.get("recogniser") if "recogniser" in cls.Options.model_fields else None
-        return chosen or cls.default_recogniser or Recogniser
+        return settings.classes.get("recogniser") or cls.default_recogniser or Recogniser
 
     @classmethod
     def reads_features(cls, settings: CommonSettings) -> bool:

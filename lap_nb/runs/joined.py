@@ -32,28 +32,39 @@ def _own(value: str | type, base: type, taken: Iterable[str]) -> type:
     return kind
 
 
+def _slots(group: type[Options]) -> dict[str, Slot]:
+    return {
+        name: mark
+        for name, field in group.model_fields.items()
+        for mark in field.metadata
+        if isinstance(mark, Slot)
+    }
+
+
+def _in_slot(name: str, value: Any, slot: Slot) -> type | None:
+    """The class that `value` puts in a slot, if it is one."""
+    built_in: Mapping[str, type] = RECOGNISERS if name == "recogniser" else {}
+    choices = ("auto", *built_in) if built_in else slot.choices
+    if names_a_class(value):
+        return _own(value, slot.base, choices)
+    if choices and value not in choices:
+        raise LapError(
+            f"setting {name!r}", f"cannot be {value!r}", f"{suggest(value, choices)} Or give FILE.py:Class."
+        )
+    return built_in.get(str(value))
+
+
 def choose_classes(values: Mapping[str, Any]) -> dict[str, type]:
-    """The method that `values` name, and the class in each of its slots that has one."""
+    """The method that `values` name, and the class in each slot of it and of its parts."""
     named = values.get("method", Settings.model_fields["method"].default)
     method: Any = _own(named, Method, METHODS) if names_a_class(named) else find_method(str(named))
     classes: dict[str, type] = {"method": method}
     if method.default_recogniser:
         classes["recogniser"] = method.default_recogniser
-    for name, field in (Settings.model_fields | options_of(method).model_fields).items():
-        for slot in (mark for mark in field.metadata if isinstance(mark, Slot)):
-            value = values.get(name, field.default)
-            built_in: Mapping[str, type] = RECOGNISERS if name == "recogniser" else {}
-            choices = ("auto", *built_in) if built_in else slot.choices
-            if names_a_class(value):
-                classes[name] = _own(value, slot.base, choices)
-            elif choices and value not in choices:
-                raise LapError(
-                    f"setting {name!r}",
-                    f"cannot be {value!r}",
-                    f"{suggest(value, choices)} Or give FILE.py:Class.",
-                )
-            elif value in built_in and name in method.Options.model_fields:
-                classes[name] = built_in[value]
+    for holder in ("method", "recogniser"):
+        for name, slot in _slots(options_of(classes[holder]) if holder in classes else Options).items():
+            if name in values and (kind := _in_slot(name, values[name], slot)):
+                classes[name] = kind
     return classes
 
 
@@ -89,8 +100,9 @@ def options_of(kind: Any) -> type[Options]:
 def further_groups(classes: Mapping[str, type]) -> tuple[type[Options], ...]:
     """The groups that `classes` declare, and `Settings` lacks."""
     groups = list(dict.fromkeys(map(options_of, classes.values())))
+    everything: list[type] = [*groups, Settings]
     return tuple(
-        g for g in groups if not any(other is not g and issubclass(other, g) for other in (*groups, Settings))
+        g for g in groups if not any(other is not g and issubclass(other, g) for other in everything)
     )
 
 
@@ -108,17 +120,7 @@ def joined(groups: tuple[type[Options], ...]) -> type[Settings]:
 
 def used_options(classes: Mapping[str, type]) -> set[str]:
     """The names of the options that the method in `classes`, or a part of it, reads."""
-    method: Any = classes["method"]
-    names = set(method.Options.model_fields)
-    names |= (
-        set(method.default_recogniser.Options.model_fields)
-        if classes.get("recogniser", "") is method.default_recogniser
-        else set()
-    )
-    for slot in ("recogniser", *classes):
-        if slot in names and slot in classes:
-            names |= set(options_of(classes[slot]).model_fields)
-    return names
+    return {name for kind in classes.values() for name in options_of(kind).model_fields}
 
 
 def built_in_options() -> dict[str, list[str]]:
@@ -132,10 +134,10 @@ def built_in_options() -> dict[str, list[str]]:
 # %% ../../nbs/lib/runs/13_joined.ipynb #210d8a09
 def _row(name: str, field: FieldInfo, readers: str) -> str:
     default = "" if field.is_required() or field.default in (None, ()) else f"`{field.default}`"
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    choices: Any = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     for slot in (mark for mark in field.metadata if isinstance(mark, Slot)):
         choices = slot.choices and (*slot.choices, "FILE.py:Class")
-    choices = {"method": METHODS, "recogniser": RECOGNISERS}.get(name, choices)  # type: ignore[arg-type]
+    choices = {"method": METHODS, "recogniser": RECOGNISERS}.get(name, choices)
     listed = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
     return f"| `{name}` | {default} | {field.description or ''}{listed} | {readers} |"
 

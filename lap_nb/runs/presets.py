@@ -30,6 +30,8 @@ def _absolute(place: str) -> str:
 
 
 def _tidy(name: str, value: Any, field: FieldInfo) -> Any:
+    if isinstance(value, type):
+        return value.__name__
     if isinstance(value, Path):
         value = str(value)
     if get_origin(field.annotation) in (tuple, list) and isinstance(value, str | int | float):
@@ -101,13 +103,10 @@ def resolve_settings(
     for name in sorted(typed.keys() - fields.keys() - {*tolerated}):
         if name not in built_in_options():
             raise LapError(source(name), "is not known", suggest(name, {**fields, **built_in_options()}))
-    values = {
-        name: classes[name].__name__
-        if name in classes and names_a_class(value)
-        else _tidy(name, value, fields[name])
-        for name, value in typed.items()
-        if name in fields
+    values: dict[str, Any] = {
+        name: _tidy(name, value, fields[name]) for name, value in typed.items() if name in fields
     }
+    values |= {name: kind.__name__ for name, kind in classes.items() if names_a_class(typed.get(name))}
     try:
         settings = model(**_defaults(values, groups) | values)
         for group in groups:

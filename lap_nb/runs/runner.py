@@ -55,7 +55,7 @@ def prepare(method: Method, dataset: Dataset, settings: Settings) -> TrainingDat
     data = TrainingData(dataset, settings, observer)
     _ = data.windows(), data.descriptions
     method.check_data(data)
-    if method.default_recogniser:
+    if "recogniser" in settings.classes:
         method.recogniser.check_data(data)
     return data
 
