@@ -69,7 +69,7 @@ MOVED |= {
     "data.frame_cache": "video.frame_cache",
     "data.frame_encoders": "video.frame_encoders",
     "data.glimpses": "video.glimpses",
-    "data.layouts": "datasets.layouts",
+    "data.layouts": "datasets.layouts datasets.benchmark",
     "data.media": "datasets.media",
     "data.niv": "datasets.niv",
     "data.observations": "problem.observations",
@@ -101,9 +101,9 @@ MOVED |= {
 # %% ../../nbs/lib/core/20_moved.ipynb #2b7726b5
 MOVED |= {
     "experiments.baselines": "lap.visual baselines.pdpp baselines.probe baselines.lookup",
-    "experiments.bench": "benchmarks.bench",
-    "experiments.bench_captioning": "benchmarks.captioning",
-    "experiments.bench_planning": "benchmarks.planning",
+    "experiments.bench": "benchmarks.bench benchmarks.contests",
+    "experiments.bench_captioning": "benchmarks.captioning benchmarks.contests",
+    "experiments.bench_planning": "benchmarks.planning benchmarks.contests",
     "experiments.captioner_stage": "lap.captioner_stage",
     "experiments.catalogue": "runs.catalogue",
     "experiments.cli": "cli.main",
