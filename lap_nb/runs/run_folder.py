@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from ..core.display import html_table
 from ..core.errors import LapError
@@ -59,6 +60,72 @@ def read_lines(path: Path, remedy: str) -> list[Any]:
             raise LapError(f"{path}, line {number}", "is not valid JSON", remedy) from error
     return values
 
+# %% ../../nbs/lib/runs/03_run_folder.ipynb #551222a3
+_MEND = "Copy the run folder again, or repeat the run with a new --out."
+
+
+class _Settings(BaseModel):
+    method: str
+    dataset: str
+    horizon: int
+    evaluate_on: str
+
+
+class _Metrics(BaseModel):
+    sr: float
+    windows: int
+    intervals: dict[str, tuple[float, float]]
+    uses_test_labels: bool
+    synthetic: bool
+    caveats: list[str]
+    settings: _Settings
+    blind_sr: float | None = None
+    data_notes: dict[str, Any] = {}
+
+
+class _Observations(BaseModel):
+    source: str
+    shape: tuple[int, int]
+
+
+class _MetricsOfModel(_Metrics):
+    observations: _Observations
+
+
+class _Plan(BaseModel):
+    plan: list[int]
+    probability: float = 1
+
+
+class _Record(_Plan):
+    video: str
+    truth: list[NonNegativeInt]
+    alternatives: list[_Plan] = []
+
+
+class _Action(BaseModel):
+    name: str
+    task: str
+    description: str
+
+
+class _Actions(BaseModel):
+    actions: list[_Action]
+
+
+class _Captions(BaseModel):
+    clips: list[dict[str, list[Any]]]
+    windows: list[tuple[int, int]]
+
+
+def _conforming(path: Path, content: Any, shape: Any) -> Any:
+    try:
+        TypeAdapter(shape).validate_json(json.dumps(content), strict=True)
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise LapError(path, f"has no valid {field!r} ({error.errors()[0]['msg']})", _MEND) from error
+    return content
+
 # %% ../../nbs/lib/runs/03_run_folder.ipynb #0aa750b2
 @dataclass(frozen=True)
 class Run:
@@ -77,27 +144,33 @@ class Run:
     @cached_property
     def predictions(self) -> list[dict[str, Any]]:
         """A record for each window."""
-        path, remedy = self.folder / "predictions.jsonl", "Copy the run folder again."
-        records = [record for record in read_lines(path, remedy) if record is not None]
+        path = self.folder / "predictions.jsonl"
+        records = [record for record in read_lines(path, _MEND) if record is not None]
         if len(records) != self.metrics["windows"]:
-            raise LapError(path, f"has {len(records)} of the run's {self.metrics['windows']} windows", remedy)
-        return records
+            raise LapError(path, f"has {len(records)} of the run's {self.metrics['windows']} windows", _MEND)
+        return _conforming(path, records, list[_Record])
 
     @cached_property
     def actions(self) -> list[dict[str, str]]:
         """Each action's `name`, `task` and `description`, by id."""
-        return read_document(self.folder / "actions.json", "actions")["actions"]
+        path = self.folder / "actions.json"
+        return _conforming(path, read_document(path, "actions"), _Actions)["actions"]
 
     @cached_property
     def captions(self) -> list[list[dict[str, Any]]]:
         """For each window, the `texts` and `nll` of its start and of its goal; empty without captions."""
-        if not (self.folder / "captions.json").exists():
+        if not (path := self.folder / "captions.json").exists():
             return []
-        stored = read_document(self.folder / "captions.json", "captions")
+        stored = _conforming(path, read_document(path, "captions"), _Captions)
+        clips = {clip for pair in stored["windows"] for clip in pair}
+        if len(stored["windows"]) != self.metrics["windows"] or not clips <= {*range(len(stored["clips"]))}:
+            raise LapError(path, "lacks the captions of some windows", _MEND)
         return [[stored["clips"][clip] for clip in pair] for pair in stored["windows"]]
 
     def names(self, plan: list[int]) -> list[str]:
         """The names of action ids."""
+        if max(plan, default=0) >= len(self.actions) and (self.folder / "model").is_dir():
+            raise LapError(self.folder / "actions.json", f"lacks action {max(plan)} of the model", _MEND)
         return [
             self.actions[action]["name"] if 0 <= action < len(self.actions) else "unknown" for action in plan
         ]
@@ -124,8 +197,9 @@ class Run:
         return ", ".join([f"{method} on {dataset}", length, windows, *metrics.get("given", [])])
 
     def _remarks(self) -> list[str]:
-        blind = f"The best guess that ignores the video has an SR of {self.metrics['blind_sr']:.1f}."
-        return [blind, *self.metrics["caveats"]]
+        blind = self.metrics.get("blind_sr")
+        guess = [] if blind is None else [f"The best guess that ignores the video has an SR of {blind:.1f}."]
+        return [*guess, *self.metrics["caveats"]]
 
     def __repr__(self) -> str:
         return "\n".join([self.title, *metric_lines(self.metrics), *self._remarks()])
@@ -135,9 +209,19 @@ class Run:
             self.title, ["", "%", "95% interval"], metric_rows(self.metrics), " ".join(self._remarks())
         )
 
-
+# %% ../../nbs/lib/runs/03_run_folder.ipynb #368555d1
 def open_run(folder: str | Path) -> Run:
-    """The finished run in `folder`."""
+    """The finished run in `folder`, whose files are whole and agree."""
     run = Run(Path(folder).expanduser())
-    _ = run.metrics  # A wrong folder fails here, and not at first use.
+    has_model, path = (run.folder / "model").is_dir(), run.folder / "metrics.json"
+    metrics = _conforming(path, run.metrics, _MetricsOfModel if has_model else _Metrics)
+    for name in LABELS.keys() & metrics.keys():
+        if not isinstance(metrics[name], int | float) or name not in metrics["intervals"]:
+            raise LapError(path, f"has no valid {name!r}, with its interval", _MEND)
+    highest = max((action for record in run.predictions for action in record["truth"]), default=-1)
+    if has_model or (run.folder / "actions.json").exists():
+        count = metrics.get("action_count", max(len(run.actions), highest + 1))
+        if len(run.actions) != count:
+            cause = f"has {len(run.actions):,} actions, and the run needs {count}"
+            raise LapError(run.folder / "actions.json", cause, _MEND)
     return run
