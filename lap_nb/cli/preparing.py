@@ -52,33 +52,40 @@ def _reading_settings(pairs: list[str]) -> dict[str, Any]:
 
 
 def check(arguments: Namespace) -> int:
-    from lap_nb.datasets.check import check_folder
+    from lap_nb.datasets.check import inspect_folder
+    from lap_nb.datasets.custom import dataset_of
+    from lap_nb.datasets.problems import Problem
+    from lap_nb.procedure.written import dataset_procedures, with_unfilmed
 
     if (folder := arguments.folder or arguments.data) is None:
         raise LapError("lap-nb check", "was given no folder", "Name the folder that holds steps.csv.")
-    problems = check_folder(Path(folder), **_reading_settings(arguments.set))
+    found = inspect_folder(folder, decode=True, **_reading_settings(arguments.set))
+    problems = found.problems
+    try:
+        if not any(problem.is_error for problem in problems):
+            for written in dataset_procedures(with_unfilmed(dataset_of(found), folder), folder).values():
+                print(written)
+    except LapError as error:
+        problems.append(Problem.from_error(Path(error.source), error))
     errors = sum(problem.is_error for problem in problems)
     print(*problems, f"{errors} errors and {len(problems) - errors} warnings in {folder}", sep="\n")
     return int(errors > 0)
 
 
 def score(arguments: Namespace) -> None:
-    from lap_nb.core.files import check_output, write_json
     from lap_nb.runs.run_folder import metric_lines
 
-    given = given_settings(arguments)
-    if arguments.out:
-        check_output(arguments.out, arguments.predictions, *given.values())
-    metrics = lap_nb.score(arguments.predictions, bitwise_miou=arguments.bitwise_miou, **given)
-    if arguments.out:
-        write_json(arguments.out, metrics)
-    print(f"{metrics['windows']:,} windows of {metrics['videos']:,} videos", *metric_lines(metrics), sep="\n")
+    options = {name: getattr(arguments, name) for name in ("bitwise_miou", "out", "name", "uses_test_labels")}
+    metrics = lap_nb.score(arguments.predictions, **options, **given_settings(arguments))
+    windows, videos = metrics["windows"], metrics["videos"]
+    of = f"of {videos:,} videos" if videos < windows else "(each resampled on its own for the intervals)"
+    print(f"{windows:,} windows {of}", *metric_lines(metrics), sep="\n")
 
 # %% ../../nbs/lib/cli/04_preparing.ipynb #65397b4d
 def add_commands(parsers: Any) -> None:
     """Add these commands to `lap-nb`."""
     parser = add_command(parsers, fetch, "Download a dataset's annotations.")
-    parser.add_argument("name", metavar="DATASET", help="captaincook4d, niv, crosstask or coin")
+    parser.add_argument("name", metavar="DATASET", help="a benchmark that docs/data.md lists")
     parser.add_argument("--out", "--data", type=Path, metavar="DIR", help="default: data/DATASET")
     parser.add_argument("--mirror", metavar="URL", help="in place of GitHub; or set LAP_NB_MIRROR")
     parser = add_command(parsers, import_, "Write steps.csv from annotations in another form.")
@@ -99,8 +106,12 @@ def add_commands(parsers: Any) -> None:
     parser = add_command(
         parsers, score, "Score predictions from any codebase.", ["dataset", "data", "horizon"]
     )
-    parser.add_argument("predictions", type=Path, help="a JSON Lines file")
+    parser.add_argument("predictions", type=Path, help="JSON Lines, or KEPP's or ViterbiPlanNet's JSON")
     parser.add_argument(
         "--bitwise-miou", action="store_true", help="add the id-dependent mIoU of SCHEMA and PlanLLM"
     )
-    parser.add_argument("--out", type=Path, metavar="FILE.json", help="also write the metrics here")
+    about = "FILE.json for the metrics, or a new folder for a run that `lap-nb compare` reads"
+    parser.add_argument("--out", type=Path, metavar="PATH", help=about)
+    parser.add_argument("--name", help="the method's name in that run (default: the file's)")
+    parser.add_argument("--seed", type=int, metavar="N", help="the seed that it was trained with")
+    parser.add_argument("--uses-test-labels", action="store_true", help="flag that run as having seen them")

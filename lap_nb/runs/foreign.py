@@ -5,26 +5,58 @@
 # %% auto #0
 __all__ = ['score']
 
-# %% ../../nbs/lib/runs/09_foreign.ipynb #0c8125a1
+# %% ../../nbs/lib/runs/09_foreign.ipynb #d3a71230
 import json
+from collections import Counter, defaultdict, deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import LapError
+from ..core.files import check_output, read_text, write_json
+from ..datasets.benchmark import entry_name, understanding
 from ..datasets.registry import read_dataset
-from ..problem.questions import windows_of
+from ..datasets.table import MAX_ACTIONS
+from ..problem.dataset import Action, Dataset
+from ..problem.questions import conditions_of, scored_videos, shows_truth, windows_of
+from ..problem.windows import Window
 from .presets import resolve_settings
 from .run_folder import read_lines
+from .saving import save_run
 from .scoring import Record, summarise, window_record
 
-# %% ../../nbs/lib/runs/09_foreign.ipynb #cd1aec12
+# %% ../../nbs/lib/runs/09_foreign.ipynb #d5d9393a
 _SHAPE = (
     'Write one object a line, such as {"video": "a", "first_step": 0, "truth": [1, 2, 3], "plan": [1, 4, 3]}.'
 )
+_Records = dict[str, Record]  # By their place in the file.
 
 
+def _from_peer(entry: Any) -> Any:
+    match entry:
+        case {"id": {"legal_range": ranges} as window}:
+            truth, times = [action for _, _, action in ranges], [span[:2] for span in ranges]
+            return {"video": entry_name(window), "plan": window["pred_list"], "truth": truth, "times": times}
+        case {"pred": plan, "true": truth}:
+            return {"plan": plan, "truth": truth}
+    return entry
+
+
+def _entries(path: Path) -> dict[str, Any]:
+    """What the file holds for each window, whether it is one JSON document or one a line."""
+    with suppress(ValueError, RecursionError):
+        whole = json.loads(read_text(path, _SHAPE))
+        if isinstance(whole, list):
+            return {f"{path}, entry {number}": entry for number, entry in enumerate(whole, 1)}
+        if isinstance(whole, dict) and all(isinstance(entry, dict) for entry in whole.values()):
+            return {f"{path}, entry {key!r}": entry for key, entry in whole.items()}
+    return {
+        f"{path}, line {n}": line for n, line in enumerate(read_lines(path, _SHAPE), 1) if line is not None
+    }
+
+# %% ../../nbs/lib/runs/09_foreign.ipynb #4bd629f0
 def _is_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(action) is int for action in value)
+    return isinstance(value, list) and all(type(action) is int and abs(action) < 2**31 for action in value)
 
 
 def _fault(record: Any, needed: tuple[str, ...]) -> str | None:
@@ -32,8 +64,9 @@ def _fault(record: Any, needed: tuple[str, ...]) -> str | None:
         return "is not a JSON object"
     valid = {
         "plan": _is_ids,
-        "truth": _is_ids,
-        "recognised": _is_ids,
+        "truth": lambda value: _is_ids(value) and bool(value),
+        "recognised": lambda value: _is_ids(value) and len(value) == 2,
+        "question": lambda value: value in ("ends", "length", "next"),
         "video": lambda value: isinstance(value, str | int),
         "first_step": lambda value: type(value) is int,
         "probability": lambda value: type(value) in (int, float) and 0 <= value <= 1,
@@ -47,53 +80,163 @@ def _fault(record: Any, needed: tuple[str, ...]) -> str | None:
     return f"has no valid {wrong[0]!r}" if wrong else None
 
 
-def _read_records(path: Path, needed: tuple[str, ...]) -> dict[int, Record]:
-    """The file's records by line number."""
-    records = {n: record for n, record in enumerate(read_lines(path, _SHAPE), 1) if record is not None}
+def _read_records(path: Path, has_dataset: bool) -> _Records:
+    records = {}
+    for place, entry in _entries(path).items():
+        with understanding(place, _SHAPE):
+            record = records[place] = _from_peer(entry)
+        is_placed = has_dataset and isinstance(record, dict) and "first_step" in record
+        if fault := _fault(record, ("plan", "video") if is_placed else ("plan", "truth")):
+            raise LapError(place, fault, _SHAPE)
     if not records:
         raise LapError(path, "holds no predictions", _SHAPE)
-    for number, record in records.items():
-        if fault := _fault(record, needed):
-            raise LapError(f"{path}, line {number}", fault, _SHAPE)
     return records
 
-# %% ../../nbs/lib/runs/09_foreign.ipynb #d2ba8236
-def _against_dataset(path: Path, records: dict[int, Record], given: dict[str, Any]) -> dict[int, Record]:
-    settings = resolve_settings({"horizon": len(next(iter(records.values()))["plan"]), **given})
-    videos = read_dataset(settings).split(settings.evaluate_on)
-    windows = {(w.video.name, w.first_step): w for w in windows_of(videos, settings, settings.evaluate_on)}
-    remedy, matched = (
-        "Match the other code's protocol with --set short_videos=, split_file= or vocabulary=.",
-        {},
-    )
-    for number, record in records.items():
-        if (window := windows.pop((str(record["video"]), record["first_step"]), None)) is None:
-            raise LapError(
-                f"{path}, line {number}", "repeats a window, or names one that the split lacks", remedy
-            )
+# %% ../../nbs/lib/runs/09_foreign.ipynb #8f1baaf3
+def _check_repeats(records: _Records) -> None:
+    places: dict[str, list[str]] = defaultdict(list)
+    for place, record in records.items():
+        if "video" in record and (field := next((f for f in ("first_step", "times") if f in record), None)):
+            window = f"video {str(record['video'])!r} with {field} {record[field]}"
+            is_keyed_by_truth = field == "times" or record.get("question") == "length"
+            places[f"{window} and truth {record.get('truth')}" if is_keyed_by_truth else window].append(place)
+    for window, found in places.items():
+        if len(found) > 1:
+            cause = f"repeats a window: that of {window} appears {len(found)} times"
+            raise LapError(found[1], cause, "Keep one prediction for each window.")
+
+
+def _check_lengths(records: _Records) -> None:
+    first = next(iter(records.values()))
+    question, horizon = first.get("question", "ends"), len(first["truth"])
+    for place, record in records.items():
+        plans = [
+            record["truth"],
+            record["plan"],
+            *(other["plan"] for other in record.get("alternatives", [])),
+        ]
+        if record.get("question", "ends") != question:
+            raise LapError(place, f"is not of the question {question!r}", "Score one question at a time.")
+        if question != "length" and any(len(plan) != horizon for plan in plans):
+            raise LapError(place, f"does not have {horizon} actions", "Score one horizon at a time.")
+
+# %% ../../nbs/lib/runs/09_foreign.ipynb #6a73adf8
+def _against(path: Path, records: _Records, windows: list[Window], question: str) -> None:
+    """Fill in each record from its window."""
+    remedy = "Match the other code's protocol with --set short_videos=, split_file= or vocabulary=."
+    if len(records) != len(windows) and not all("video" in record for record in records.values()):
+        raise LapError(path, f"has {len(records):,} windows, and the split has {len(windows):,}", remedy)
+    waiting: dict[tuple[str, object], deque[int]] = defaultdict(deque)
+    for index, window in enumerate(windows):
+        for key in (window.first_step, window.actions):
+            waiting[window.video.name, key].append(index)
+    unmatched = dict(enumerate(windows))
+    for index, (place, record) in enumerate(records.items()):
+        key = record["first_step"] if "first_step" in record else tuple(record["truth"])
+        choices = waiting[str(record["video"]), key] if "video" in record else deque([index])
+        fitting = (i for i in choices if i in unmatched and record.get("truth") == [*windows[i].actions])
+        chosen = next(fitting, next((i for i in choices if i in unmatched), None))
+        if chosen is None:
+            raise LapError(place, "repeats a window, or names one that the split lacks", remedy)
+        window = unmatched.pop(chosen)
         if record.get("truth", [*window.actions]) != [*window.actions]:
             cause = f"has the truth {record['truth']}, where the dataset has {[*window.actions]}"
-            raise LapError(f"{path}, line {number}", cause, "Renumber the actions as docs/data.md describes.")
-        matched[number] = record | window_record(window)
-    if windows:
-        raise LapError(
-            path, f"lacks {len(windows):,} windows, such as {json.dumps(next(iter(windows)))}", remedy
-        )
-    return matched
+            raise LapError(place, cause, "Renumber the actions as docs/data.md describes.")
+        record |= window_record(window) | ({} if question == "ends" else {"question": question})
+    for window in unmatched.values():
+        example = json.dumps([window.video.name, window.first_step])
+        raise LapError(path, f"lacks {len(unmatched):,} windows, such as {example}", remedy)
+
+# %% ../../nbs/lib/runs/09_foreign.ipynb #3d0a3fd0
+_PROTOCOL = {
+    "dataset",
+    "horizon",
+    "evaluate_on",
+    "question",
+    "give_task",
+    "short_videos",
+    "vocabulary",
+    "split_file",
+}
+_PROTOCOL |= {"split_seed", "unseen_fold", "unseen_videos", "train_videos"}
 
 
-def score(predictions: str | Path, *, bitwise_miou: bool = False, **settings: Any) -> dict[str, Any]:
-    """The metrics of a JSON Lines file of predictions. With a `dataset` setting, against its test windows."""
+def _save(folder: Path, metrics: dict[str, Any], records: list[Record], dataset: Dataset | None) -> None:
+    ids = [action for record in records for action in record["truth"]]
+    if min(ids) < 0 or (dataset is None and max(ids) > MAX_ACTIONS):
+        raise LapError(folder, "needs true action ids from 0 to 10,000", "Renumber the actions.")
+    actions = dataset.actions if dataset else [Action(f"action {number}") for number in range(max(ids) + 1)]
+    earlier = Counter[str]()
+    for record in records:
+        record.pop("times", None)
+        record.setdefault("first_step", earlier[record["video"]])
+        earlier[record["video"]] += 1
+    save_run(folder, metrics, records, [vars(action) for action in actions])
+
+
+def _check_out(out: Path, path: Path, settings: dict[str, Any]) -> bool:
+    """Whether `out` is to be a run folder."""
+    check_output(out, path, *(settings.get(name) for name in ("data", "split_file")))
+    if out.suffix.lower() == ".json" or out.is_file():
+        return False
+    if out.is_dir() and any(out.iterdir()):
+        raise LapError(out, "is not empty", "Choose another --out: a new folder, or a .json file.")
+    return True
+
+# %% ../../nbs/lib/runs/09_foreign.ipynb #5c385a03
+def score(
+    predictions: str | Path,
+    *,
+    bitwise_miou: bool = False,
+    out: str | Path | None = None,
+    name: str | None = None,
+    seed: int | str = 0,
+    uses_test_labels: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """The metrics of a file of predictions. With a `dataset` setting, against its test windows.
+
+    `out` is a `.json` file for the metrics, or a new folder for a run of the method `name` with `seed`.
+    """
     path = Path(predictions).expanduser()
     path = path / "predictions.jsonl" if path.is_dir() else path
-    records = _read_records(path, ("plan", "video", "first_step") if settings else ("plan", "truth"))
+    target = Path(out).expanduser() if out else None
+    is_run = target is not None and _check_out(target, path, settings)
+    if is_run and (path.parent / "actions.json").exists() and path.name == "predictions.jsonl":
+        raise LapError(path.parent, "is a run already", "Compare it as it is, or give --out FILE.json.")
+    if not str(seed).isdecimal():
+        raise LapError("setting 'seed'", f"cannot be {seed!r}", "Give a whole number.")
+    records = _read_records(path, has_dataset=bool(settings))
+    _check_repeats(records)
+    first, dataset, given = next(iter(records.values())), None, list[str]()
+    question = first.get("question", "ends")
+    known = {"dataset": "unknown", "horizon": len(first.get("truth", first["plan"])), "evaluate_on": "test"}
     if settings:
-        records = _against_dataset(path, records, settings)
-    horizon = len(next(iter(records.values()))["truth"])
-    for number, record in records.items():
-        if {len(record["plan"]), len(record["truth"])} != {horizon}:
-            raise LapError(
-                f"{path}, line {number}", f"does not have {horizon} actions", "Score one horizon at a time."
-            )
+        horizon = {} if settings.get("question", question) == "length" else {"horizon": known["horizon"]}
+        chosen = resolve_settings({"question": question, **horizon, **settings})
+        dataset = read_dataset(chosen)
+        windows = windows_of(scored_videos(dataset, chosen), chosen, chosen.evaluate_on)
+        _against(path, records, windows, chosen.question)
+        known, given = chosen.model_dump(mode="json", include=_PROTOCOL), conditions_of(chosen)
+        uses_test_labels |= shows_truth(chosen)
+    _check_lengths(records)
+    for number, record in enumerate(records.values(), 1):
         record["video"] = str(record.get("video", f"line {number}"))  # Unnamed, each is resampled on its own.
-    return summarise(list(records.values()), bitwise_miou=bitwise_miou)
+    lines = list(records.values())
+    has_chances = all(
+        "probability" in plan for line in lines for plan in (line, *line.get("alternatives", []))
+    )
+    actions = len(dataset.actions) if dataset and has_chances else 0
+    metrics = summarise(lines, bitwise_miou=bitwise_miou, actions=actions)
+    if target and is_run:
+        context = {
+            "settings": {"method": name or path.stem, "seed": int(seed), "question": question, **known},
+            "uses_test_labels": uses_test_labels,
+            "synthetic": bool(dataset and dataset.synthetic),
+            "given": given,
+            "caveats": [f"{name or path.stem} was predicted elsewhere and only scored here."],
+        }
+        _save(target, metrics | context, lines, dataset)
+    elif target:
+        write_json(target, metrics)
+    return metrics
