@@ -30,6 +30,7 @@ from .fingerprints import fingerprint
 
 # %% ../../nbs/lib/core/19_code.ipynb #18628fa0
 _PLUMBING = {f"lap_nb.core.{name}" for name in ("cache", "code", "errors", "files", "progress", "records")}
+_CADENCES = {"CHECKPOINT_SECONDS", "SAVE_SECONDS"}  # How often work is saved changes no result.
 _LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "built-in", "frozen")
 
 
@@ -127,7 +128,7 @@ class _Trail:
         self._note(function.__name__, [function.__defaults__, function.__kwdefaults__])
         for code in _nested(function.__code__):
             self._names |= {*code.co_names, *(text for text in code.co_consts if isinstance(text, str))}
-            for name in function.__globals__.keys() & code.co_names:
+            for name in (function.__globals__.keys() & code.co_names) - _CADENCES:
                 self._note(name, function.__globals__[name])
             for name in filter(self._follows, _late_imports(code)):
                 self._describe(import_module(name))

@@ -57,7 +57,7 @@ class _Run(Options):
     method: str = Field("lap", description="The planning method, or `FILE.py:Class`.")
     horizon: int = Field(3, ge=1, le=64, description="T, the number of actions in a plan.")
     seed: Whole = Field(0, description="Seeds training and sampling, but not the split.")
-    preset: Literal["smoke", "fast", "paper"] = Field("fast", description="A set of defaults.")
+    preset: Literal["smoke", "fast", "small-paper", "paper"] = Field("fast", description="A set of defaults.")
     evaluate_on: Literal["test", "val"] = Field("test", description="The split to score. Tune on `val`.")
     top_plans: Count = Field(5, description="How many ranked plans to keep for each window.")
     cache: File = Field(None, description="Where stages are kept; else `$LAP_NB_CACHE` or the user's cache.")
