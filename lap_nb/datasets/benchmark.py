@@ -45,6 +45,7 @@ class Benchmark:
     other_splits: tuple[tuple[str, ...], ...] = ()  # Used, with a note, where the usual one is missing.
     subfolders: tuple[str, ...] = ()  # Where else its split files lie.
     options: tuple[str, ...] = ()  # Out of `vocabulary` and `step_vectors`.
+    horizons: tuple[int, ...] = (3, 4)  # Those that its literature reports.
     per_second: str = ""  # The folder of features that `per_second=True` names.
     credit: str = ""  # Its authors and licence.
     elsewhere: str = ""  # Where to get what cannot be fetched, and where in `{folder}` to put it.

@@ -128,6 +128,7 @@ CROSSTASK = Benchmark(
     other_splits=(("cross_task_data_False.json", "cross_task_data_True.json"),),
     subfolders=("crosstask_release", "crosstask_release/raw"),
     options=("vocabulary",),
+    horizons=(3, 4, 5, 6),
     credit="CrossTask, by Zhukov et al., 2019. Labels from SCHEMA's copy, split from PDPP.\n"
     "Licence: none comes with these files; ask their authors.",
     elsewhere=f"{S3D_FEATURES}/processed_data. The original 3,200-wide features are at "

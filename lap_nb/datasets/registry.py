@@ -23,10 +23,14 @@ from ..problem.settings import CommonSettings
 # %% ../../nbs/lib/datasets/22_registry.ipynb #2ecea8cc
 @dataclass(frozen=True)
 class Source:
-    """How to `read` a dataset, and the `defaults` that suit it."""
+    """How to `read` a dataset, the `defaults` that suit it, and what is known of it before it is read."""
 
     read: Callable[[CommonSettings], Dataset]
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    horizons: tuple[int, ...] = (3, 4)  # Those that its literature reports.
+    needs_folder: bool = True
+    synthetic: bool = False
+    is_own: bool = False  # Whether its folder is the user's, and so the place for descriptions and graphs.
 
 
 _FEATURE_SETTINGS = ("feature_rate", "feature_layout")
@@ -58,9 +62,14 @@ def _benchmark(settings: CommonSettings) -> Dataset:
 
 
 DATASETS = {
-    "demo": Source(_demo, {"frame_encoder": "facebook/dinov2-small", "frame_size": 112}),
-    **dict.fromkeys(BENCHMARKS, Source(_benchmark)),
-    "custom": Source(_custom),
+    "demo": Source(
+        _demo,
+        {"frame_encoder": "facebook/dinov2-small", "frame_size": 112},
+        needs_folder=False,
+        synthetic=True,
+    ),
+    **{name: Source(_benchmark, horizons=known.horizons) for name, known in BENCHMARKS.items()},
+    "custom": Source(_custom, is_own=True),
 }
 
 
