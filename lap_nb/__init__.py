@@ -25,7 +25,7 @@ _HOMES = {
     "explore": "explorer.widget",
     "load_dataset": "runs.datasets",
     "write_dataset": "datasets.writing",
-    "read_written": "procedure.written",
+    "read_written": "datasets.written",
     "review_graphs": "authoring.reviewing",
     "Method": "problem.method",
     "Recogniser": "problem.recognisers",

@@ -10,8 +10,8 @@ from tiny import ACTIONS, SECONDS_A_STEP, as_arguments
 
 import lap_nb
 from lap_nb.cli.main import main
-from lap_nb.runs.joined import settings_table
 from lap_nb.runs.catalogue import METHODS
+from lap_nb.runs.joined import settings_table
 from lap_nb.runs.notebooks import execute_notebook
 
 ROOT = Path(__file__).parents[1]
@@ -58,7 +58,7 @@ def test_flags_override_a_config_file(tiny, tmp_path):
     [
         (["--dataset", "niv"], "lap-nb fetch niv"),
         (["--dataset", "demo", "--method", "lapp"], "Did you mean 'lap'"),
-        (["--dataset", "demo", "--horizon", "2"], "setting 'horizon': cannot be '2'"),
+        (["--dataset", "demo", "--horizon", "2"], "setting 'horizon': cannot be 2"),
         (["--dataset", "demo", "--set", "treshold=1"], "Did you mean 'threshold'"),
         (["--dataset", "demo", "--set", "threshold=nan"], "setting 'threshold'"),
         (["--dataset", "demo", "--device", "cuda:99"], "is not available"),

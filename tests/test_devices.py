@@ -171,7 +171,9 @@ def ten_steps_a_second(monkeypatch):
 
 def test_a_device_is_asked_for_its_losses_once_a_second(ten_steps_a_second, monkeypatch):
     read, lengths = training._read, []
-    monkeypatch.setattr(training, "_read", lambda steps, team: lengths.append(len(steps)) or read(steps, team))
+    monkeypatch.setattr(
+        training, "_read", lambda steps, team: lengths.append(len(steps)) or read(steps, team)
+    )
     history = line_on_the_device(lambda weight, step: 0 * weight + step, 25)
     assert lengths == [1, 10, 10, 4] and history == [{"error": step} for step in range(25)]
 

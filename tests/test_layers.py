@@ -1,78 +1,122 @@
-"""Imports run one way, from the top layers down, and name only declared dependencies."""
+"""Imports run one way, name only declared dependencies, and leave each method to its own folder."""
 
 import ast
+import json
 import re
 import sys
 from configparser import ConfigParser
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 from importlib.metadata import packages_distributions, requires
 from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
+
+import lap_nb
+from lap_nb.runs.catalogue import METHODS
+
 ROOT = Path(__file__).parents[1]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text(encoding="utf-8")
-    for path in ROOT.glob("lap_nb/*/*.py")
+    for path in ROOT.glob("lap_nb/*/[a-z]*.py")
 }
-MAY_IMPORT = {
-    "core": set(),
-    "data": {"core"},
-    "language": {"core", "data"},
-    "captioning": {"core", "data", "language"},
-    "planning": {"core", "data", "language"},
-    "experiments": {"core", "data", "language", "captioning", "planning"},
-    "analysis": {"core", "data", "language", "captioning", "planning", "experiments"},
-}
+# A package may import those on the lines above its own.
+LAYERS = """
+core
+video
+pretrained
+problem
+datasets
+lap hsr
+procedure
+baselines
+runs
+authoring
+reports
+batch benchmarks explorer
+cli
+"""
+LEVEL = {package: level for level, line in enumerate(LAYERS.split("\n")) for package in line.split()}
 
 
-def imports(module, source, *, late=True):
-    """The full name of everything that `source` imports; with `late`, inside functions too."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree) if late else tree.body:
+def imports(module, source):
+    """The full name of everything that `source` imports, inside functions and through `lap_nb.name` too."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
             yield from (f"{base}.{alias.name}" for alias in node.names)
+        elif (
+            isinstance(node, ast.Attribute)
+            and ast.unparse(node.value) == "lap_nb"
+            and node.attr in lap_nb._HOMES
+        ):
+            yield f"lap_nb.{lap_nb._HOMES[node.attr]}"
+
+
+def our_imports(module, source):
+    return {".".join(name.split(".")[:3]) for name in imports(module, source) if name.startswith("lap_nb.")}
 
 
 def breaches(module, source):
-    layer = module.split(".")[1]
-    # The public API leads to the experiments. Asking `lap_nb` only where its assets lie does not.
-    allowed = MAY_IMPORT[layer] | {layer}
-    ours = [name for name in imports(module, source) if name.startswith("lap_nb.")]
-    ours += [
-        f"lap_nb.{node.attr}"
-        for node in ast.walk(ast.parse(source))
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "lap_nb" and node.attr != "__file__"
-    ]
-    layers = {name: part if (part := name.split(".")[1]) in MAY_IMPORT else "experiments" for name in ours}
-    return [f"{module} imports {name}" for name, part in layers.items() if part not in allowed]
+    own = module.split(".")[1]
+    packages = {name: name.split(".")[1] for name in sorted(our_imports(module, source))}
+    return [name for name, other in packages.items() if other != own and LEVEL.get(other, 99) >= LEVEL[own]]
 
 
-def test_the_check_sees_relative_late_and_indirect_imports():
-    source = "from ..core import files\nimport lap_nb\nlap_nb.run()\n"
-    source += "def f():\n    from ..captioning.base import Captions"
-    assert breaches("lap_nb.planning.x", source) == [
-        "lap_nb.planning.x imports lap_nb.lap.captions.Captions",
-        "lap_nb.planning.x imports lap_nb.run",
-    ]
+def refuse_circles(modules):
+    TopologicalSorter({name: our_imports(name, source) for name, source in modules.items()}).prepare()
+
+
+def test_the_checks_see_relative_late_and_indirect_imports():
+    source = (
+        "from ..core import files\nimport lap_nb\nlap_nb.run()\ndef f():\n    from ..lap.unet import UNet"
+    )
+    assert breaches("lap_nb.hsr.x", source) == ["lap_nb.lap.unet", "lap_nb.runs.runner"]
+    with pytest.raises(CycleError):
+        refuse_circles(
+            {"lap_nb.core.a": "from . import b", "lap_nb.core.b": "def f():\n    from .a import x"}
+        )
 
 
 def test_imports_follow_the_layers():
-    assert {module.split(".")[1] for module in MODULES} == set(MAY_IMPORT)
-    assert [breach for module, source in MODULES.items() for breach in breaches(module, source)] == []
+    assert {module.split(".")[1] for module in MODULES} == set(LEVEL)
+    assert {module: found for module, source in MODULES.items() if (found := breaches(module, source))} == {}
 
 
 def test_no_modules_import_each_other():
-    graph = {
-        module: {
-            name if name in MODULES else name.rpartition(".")[0]
-            for name in imports(module, source, late=False)
-        }
-        for module, source in MODULES.items()
-    }
-    TopologicalSorter(graph).prepare()
+    refuse_circles(MODULES)
+
+
+def method_tests(source):
+    """The comparisons with a method's name, and the checks of its class."""
+    classes = {kind.__name__ for kind in METHODS.values()}
+    for node in ast.walk(ast.parse(source)):
+        is_check = isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass")
+        if is_check or isinstance(node, ast.Compare):
+            for part in ast.walk(node):
+                if getattr(part, "id", None) in classes or (
+                    isinstance(part, ast.Constant) and part.value in METHODS
+                ):
+                    yield ast.unparse(node)
+
+
+def test_nothing_outside_a_methods_folder_tests_for_it():
+    assert len([*method_tests("a == 'hsr'; isinstance(a, Lap | int); a == 'other'")]) == 2
+    homes = {kind.__module__.split(".")[1] for kind in METHODS.values()}
+    outside = {module: source for module, source in MODULES.items() if module.split(".")[1] not in homes}
+    assert {module: found for module, source in outside.items() if (found := [*method_tests(source)])} == {}
+
+
+def test_each_folder_exports_to_the_package_of_its_name():
+    for path in ROOT.glob("nbs/*/**/[0-9]*.ipynb"):
+        if ".ipynb_checkpoints" not in path.parts:
+            top, below = path.relative_to(ROOT / "nbs").parts[:2]
+            cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+            found = re.findall(r"default_exp (\w+)", "".join("".join(cell["source"]) for cell in cells))
+            assert set(found) <= {below if top == "lib" else top.partition("_")[2]}, path
+            assert all(len(cell["source"]) <= 80 for cell in cells if cell["cell_type"] == "code"), path
 
 
 def test_every_imported_package_is_declared():

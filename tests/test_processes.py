@@ -120,7 +120,11 @@ def test_shards_may_touch_different_weights_and_terms(shards, options, tmp_path)
 
         arguments.out.mkdir(exist_ok=True)
         schedule = Schedule(3, shards, 0.1, weight_decay=0.5, clip_norm=1, shards=shards)
-        print(sorted(training.train(model, loss, shards, schedule, name="toy", folder=arguments.out)[-1].items()))
+        print(
+            sorted(
+                training.train(model, loss, shards, schedule, name="toy", folder=arguments.out)[-1].items()
+            )
+        )
 
     statuses, said = pair(tmp_path / "team", options, lambda rank: setattr(running, "run", run))
     assert statuses == (0, 0), said

@@ -163,7 +163,9 @@ def film(path, **options):
     """Ten seconds of drifting noise in one group of pictures, and each frame as plain decoding gives it."""
     scene = np.random.default_rng(0).integers(0, 256, (48, 400, 3), np.uint8)
     with av.open(str(path), "w") as file:
-        stream = file.add_stream("libx264", 25, {"g": "999", "sc_threshold": "0", "b_strategy": "0", **options})
+        stream = file.add_stream(
+            "libx264", 25, {"g": "999", "sc_threshold": "0", "b_strategy": "0", **options}
+        )
         stream.width, stream.height = 64, 48
         for left in range(250):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(scene[:, left : left + 64].copy(), "rgb24")))

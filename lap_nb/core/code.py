@@ -106,7 +106,8 @@ class _Trail:
 
     def _enter(self, value: Any) -> None:
         if isinstance(value, ModuleType):
-            if self._follows(value.__name__):
+            # Which members our packages have depends on what has been imported so far.
+            if self._follows(value.__name__) and not (is_ours(value.__name__) and hasattr(value, "__path__")):
                 self._waiting += [(value, name) for name in vars(value) if not name.startswith("__")]
         elif isinstance(value, type):
             if self._follows(value.__module__) and not (

@@ -19,7 +19,7 @@ from ..core.fingerprints import fingerprint
 from ..core.progress import say
 from ..problem.prediction import Captions
 from .catalogue import METHODS, Settings
-from .run_folder import Run
+from .run_folder import Run, open_run
 
 # %% ../../nbs/lib/runs/05_saving.ipynb #129c4084
 def changed_settings(run: Run, settings: Settings) -> list[str]:
@@ -60,7 +60,7 @@ def check_destination(folder: Path, settings: Settings, fingerprints: Mapping[st
     changes += [
         f"its {name.replace('_', ' ')} differs"
         for name in fingerprints
-        if run.metrics[name] != fingerprints[name]
+        if run.metrics.get(name) != fingerprints[name]
     ]
     if changes:
         raise LapError(
@@ -72,7 +72,7 @@ def check_destination(folder: Path, settings: Settings, fingerprints: Mapping[st
 def reason_to_repeat(run: Run, code: str) -> str | None:
     """Why the finished `run` cannot stand as the result of `code`, if it cannot."""
     try:
-        _ = run.predictions, run.actions, run.captions
+        _ = open_run(run.folder).captions
         if run.metrics.get("has_model", run.metrics["settings"]["method"] in METHODS):
             verify(run.folder / "model")
     except LapError as damage:
