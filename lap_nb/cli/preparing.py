@@ -55,10 +55,13 @@ def check(arguments: Namespace) -> int:
     from lap_nb.datasets.check import inspect_folder
     from lap_nb.datasets.custom import dataset_of
     from lap_nb.datasets.problems import Problem
-    from lap_nb.procedure.written import dataset_procedures, with_unfilmed
+    from lap_nb.datasets.written import SUFFIXES, dataset_procedures, read_written, with_unfilmed
 
     if (folder := arguments.folder or arguments.data) is None:
         raise LapError("lap-nb check", "was given no folder", "Name the folder that holds steps.csv.")
+    if Path(folder).is_file() and Path(folder).suffix.lower() in SUFFIXES:
+        print(*read_written(Path(folder)), sep="\n\n")
+        return 0
     found = inspect_folder(folder, decode=True, **_reading_settings(arguments.set))
     problems = found.problems
     try:
@@ -98,7 +101,9 @@ def add_commands(parsers: Any) -> None:
     parser.add_argument("--fps", type=float, metavar="N", help="the source's times count frames, N a second")
     parser.add_argument("--tier", metavar="NAME", help="the ELAN tier or Label Studio control with the steps")
     parser.add_argument("--fold", type=int, metavar="N", help="the split of frame-wise labels (default 1)")
-    parser = add_command(parsers, check, "List every problem in a custom dataset's folder.")
+    parser = add_command(
+        parsers, check, "List every problem in a custom dataset's folder, or show how a recipe is read."
+    )
     parser.add_argument("folder", nargs="?", metavar="DIR")
     parser.add_argument("--data", metavar="DIR", help="the same, spelt as for run")
     about = "feature_rate, feature_layout or split_seed, as for run"

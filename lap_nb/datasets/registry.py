@@ -17,6 +17,7 @@ from .custom import read_custom
 from .demo import demo_dataset
 from .layouts import BENCHMARKS
 from .readers import read_benchmark
+from .written import with_unfilmed
 from ..problem.dataset import Dataset
 from ..problem.settings import CommonSettings
 
@@ -52,7 +53,8 @@ def _custom(settings: CommonSettings) -> Dataset:
         raise LapError(
             settings.split_file, "is not used by a custom dataset", "Add a split column to steps.csv."
         )
-    return read_custom(folder, **settings.model_dump(include={"split_seed", *_FEATURE_SETTINGS}))
+    options = settings.model_dump(include={"split_seed", *_FEATURE_SETTINGS})
+    return with_unfilmed(read_custom(folder, **options), folder)
 
 
 def _benchmark(settings: CommonSettings) -> Dataset:
