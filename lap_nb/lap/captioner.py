@@ -28,6 +28,7 @@ from .prefixes import Prefixes
 from .trainer import CaptionerTrainer
 from ..problem.prediction import Captions
 from ..video.clips import Clips
+from ..video.feeding import feeding
 
 # %% ../../nbs/2_lap/details/08_captioner.ipynb #13997e4f
 LONGEST_DESCRIPTION = 250
@@ -95,10 +96,12 @@ class GatedCaptioner(Captioner):
         with seeded(schedule.seed, "discriminator"):
             trainer = CaptionerTrainer(self, forcing, schedule.steps)
 
-        def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
-            return trainer(clips[indices], actions[indices].tolist(), step)
+        with feeding(clips, schedule, folder) as batch:
 
-        train(trainer, loss, len(clips), schedule, name="captioner", hardware=hardware, folder=folder)
+            def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
+                return trainer(batch(indices, step), actions[indices].tolist(), step)
+
+            train(trainer, loss, len(clips), schedule, name="captioner", hardware=hardware, folder=folder)
         if folder and current_team().leads:
             save_weights(self, folder)  # The discriminator has done its work.
 

@@ -79,6 +79,8 @@ class CaptionerOptions(_Decay):
             }
         if given.get("preset") == "smoke":
             values |= {"captioner_steps": 20, "captioner_batch": 16, "captions": 4}
+            if kind == "hub":
+                values |= {"captioner_steps": 10, "captioner_batch": 2, "captioner_frames": 1, "captions": 2}
         if given.get("preset") == "paper":
             values |= paper_values(given.get("dataset"))[0] | {"gate_every": 1, "feature_noise": 0}
             values["shards"] = 1 if kind == "gated" else 3
