@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ProcedureOptions', 'gather_tasks', 'planner_stage', 'calibrate', 'Procedure']
 
-# %% ../../nbs/4_procedure/details/08_method.ipynb #04ae788f
+# %% ../../nbs/4_procedure/details/08_method.ipynb #db03c976
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -20,10 +20,10 @@ from ..core.device import seeded
 from ..core.errors import LapError
 from ..core.processes import current_team
 from ..core.weights import load_weights, save_weights
+from ..datasets.written import dataset_procedures
 from ..problem.method import StagedMethod
 from ..problem.parts import learn, recall
 from ..problem.prediction import Prediction
-from ..problem.proposals import END
 from ..problem.recognisers import Recogniser, RecogniserOptions, Truth, evidence
 from ..problem.stages import read_part, read_tensors, tensor_stage, trained_stage
 from ..problem.training_data import TrainingData, observe_ends
@@ -33,7 +33,6 @@ from .model import fit_network, make_network
 from .planner import Contrast, Planner
 from .recogniser import DescribedPrototypes, MeanPrototypes
 from .task import Task
-from .written import dataset_procedures
 from ..video.clips import Clips
 
 # %% ../../nbs/4_procedure/details/08_method.ipynb #ed86ca69
@@ -122,7 +121,7 @@ def calibrate(method: "Procedure", data: TrainingData, planner: Planner) -> dict
     weights = fit_weights(planner, scores[: len(windows)], scores[len(windows) :], contrast, ends)
     weights[1] *= method.options.ends_difference
     if data.unseen_tasks:
-        weights *= 1 - 1 / ((data.settings.train_videos or 0) + 2.5)
+        weights *= 1 - 1 / (data.settings.unseen_videos + 2.5)
     return {"weights": weights, "bar": unknown_bar(familiarity)}
 
 # %% ../../nbs/4_procedure/details/08_method.ipynb #775c1b9b
@@ -174,17 +173,12 @@ class Procedure(StagedMethod):
         answer = self.planner.between(
             start, goal, horizon=horizon, tasks=tasks, keep=self.settings.top_plans, contrast=contrast
         )
-        best = answer.proposals.plans[:, 0]
-        planned = best.gather(
-            1, torch.stack([torch.zeros(len(best), dtype=torch.long), (best != END).sum(1) - 1], 1)
-        )
-        scores = torch.stack([start, goal], 1)
-        shown = torch.stack([_shown(starts), _shown(goals)], 1)
-        ends = torch.where(shown & (planned >= 0), planned, scores.argmax(2))
-        sure = scores.softmax(2).gather(2, ends[..., None])[..., 0]
-        return replace(
-            answer, ends=ends.masked_fill(~torch.stack([start_known, goal_known], 1), -1), scores=sure
-        )
+        sure, ends = torch.stack([start, goal], 1).softmax(2).max(2)
+        known = torch.stack([start_known, goal_known], 1)
+        return replace(answer, ends=ends.masked_fill(~known, -1), scores=sure)
+
+    def transitions(self, task: str) -> dict[tuple[int, int], float]:
+        return self.planner.transitions(task) if task in self.planner.tasks else {}
 
     def plan_next(
         self, so_far: Sequence[Clips], *, horizon: int, tasks: Sequence[str] | None, segmented: bool = True

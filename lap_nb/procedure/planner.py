@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import LapError, suggest
+from ..datasets.written import Written
 from ..problem.prediction import Prediction
 from ..problem.proposals import END, rank_plans
 from .following import carry_on, follow
@@ -35,7 +36,6 @@ from lap_nb.procedure.tables import (
     with_short_videos,
 )
 from .task import Task
-from .written import Written
 
 # %% ../../nbs/4_procedure/details/05_planner.ipynb #f0227cc8
 class _Tally:
