@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,13 +17,18 @@ from PIL import Image
 from lap_nb.core.cache import Cache
 from lap_nb.core.device import CPU, Hardware, seeded
 from lap_nb.core.errors import LapError
+from lap_nb.core.fingerprints import fingerprint
+from lap_nb.core.pretrained import model_identity
+from lap_nb.core.schedule import Schedule
 from lap_nb.datasets.demo import demo_dataset
 from lap_nb.datasets.readers import read_benchmark
 from lap_nb.problem.dataset import Step, Video
 from lap_nb.problem.observations import Glimpse, Observer
-from lap_nb.video import encoding, frame_cache, frame_encoders
+from lap_nb.video import decoding, frame_cache, frame_encoders
 from lap_nb.video.decoding import read_frames, write_video
+from lap_nb.video.feeding import feeding
 from lap_nb.video.frame_encoders import load_frame_encoder
+from lap_nb.video.pixels import clip_frames
 
 REAL = Path(__file__).parents[2] / "shared/data"
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -71,11 +77,11 @@ def glimpses(tmp_path):
 
 
 @pytest.fixture
-def encoded(monkeypatch):
+def encoded(observer):
     """Grows by one for each frame that is encoded."""
-    calls, original = [], frame_encoders.FrameEncoder._forward
-    monkeypatch.setattr(frame_encoders.FrameEncoder, "_forward", lambda *a: calls.append(1) or original(*a))
-    return calls
+    calls = []
+    with load_frame_encoder(observer.frame_encoder, CPU).model.register_forward_hook(lambda *_: calls.append(1)):
+        yield calls
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -103,17 +109,18 @@ def test_a_text_model_is_refused(tmp_path):
         load_frame_encoder(str(tmp_path), CPU)
 
 
-def test_each_needed_second_is_encoded_once(observer, glimpses, encoded, monkeypatch):
+def test_each_needed_second_is_encoded_once(observer, glimpses, encoded):
     clips = observer.observe(glimpses)
     assert len(encoded) == 2 * len({1, 2, 3, 4, 5, 6, 7, 14, 15, 16})
     frames = read_frames(glimpses[0].video.video_file, [14.5, 15.5, 16.5])
     assert np.array_equal(
         clips.features[3], list(load_frame_encoder(observer.frame_encoder, CPU).encode(frames))
     )
-    monkeypatch.setattr(encoding, "load_frame_encoder", None)  # A warm cache loads no model.
+    frame_encoders._load.cache_clear()
     single = replace(observer, frames_per_glimpse=1).observe(glimpses)
     within_the_step = torch.where(clips.is_goal[:, None], clips.features[:, 0], clips.features[:, 1])
     assert clips.is_goal.any() and torch.equal(single.features[:, 0], within_the_step)
+    assert frame_encoders._load.cache_info().currsize == 0  # A warm cache loads no model.
 
 
 def test_frames_stay_inside_their_glimpse(observer, glimpses, encoded):
@@ -132,6 +139,54 @@ def test_no_change_gets_stale_features(observer, glimpses, tmp_path):
     clock(tmp_path / "a.mp4", 40)
     seen.append(observer.observe(glimpses[:1]).features)
     assert len({features.numpy().tobytes() for features in seen}) == 5
+
+
+def test_edited_code_gets_no_stale_features(observer, glimpses, monkeypatch):
+    before = observer.observe(glimpses[:1]).features
+    monkeypatch.setattr(decoding, "_upright", lambda pixels, *_: 255 - pixels)
+    assert not torch.equal(observer.observe(glimpses[:1]).features, before)
+
+
+def test_features_that_release_0_1_0_cached_are_found(observer, glimpses, encoded, monkeypatch):
+    monkeypatch.setattr(frame_cache, "is_released", lambda code: True)  # The list has tests of its own.
+    key = fingerprint(model_identity(observer.frame_encoder), 0, "cpu in float32")
+    wanted = {glimpses[0].video.video_file: [1500, 2500, 3500]}
+    frame_cache.cached_features(wanted, lambda _, moments: np.float32(moments)[:, None], key, observer.cache)
+    assert (observer.cache.root / "frames" / fingerprint(1, key)).is_dir()
+    assert observer.observe(glimpses[:1]).features.flatten().tolist() == [1500, 2500, 3500] and not encoded
+
+
+def test_a_batch_runs_on_from_one_video_into_the_next(tmp_path):
+    videos, batches = [tmp_path / name for name in "abc"], []
+
+    def encode(requests):
+        moments = ((path.name, moment) for path, some in requests for moment in some)
+        while batch := list(islice(moments, 4)):
+            batches.append("".join(name for name, _ in batch))
+            yield from (np.float32([ord(name), moment]) for name, moment in batch)
+
+    keys = {video: video.name for video in videos}
+    found = frame_cache.cached_moments(dict.fromkeys(videos, [1, 2, 3]), keys, encode, tmp_path / "frames")
+    assert batches == ["aaab", "bbcc", "c"]
+    assert all(found[video][n].tolist() == [ord(video.name), n] for video in videos for n in (1, 2, 3))
+
+
+@pytest.mark.parametrize(("gigabytes", "kept"), [("1", 8), ("0.00003", 3), ("0", 0)])
+def test_clips_are_decoded_once_for_all_epochs_within_the_bound(
+    observer, glimpses, tmp_path, monkeypatch, gigabytes, kept
+):
+    monkeypatch.setenv("LAP_NB_FRAME_GB", gigabytes)  # A clip of two frames takes 9,216 bytes.
+    clips, schedule = replace(observer, encode=False).observe(glimpses), Schedule(12, 2, 1.0)
+    expected = np.stack(clip_frames(clips, 2))
+    with feeding(clips, schedule, tmp_path / "stage") as batch:
+        for step in range(schedule.steps):
+            indices = schedule.batch(step, len(clips))
+            assert np.array_equal(clip_frames(batch(indices, step), 2), expected[indices.numpy()])
+            if step == 4 and kept == len(clips):
+                for path in tmp_path.glob("*.mp4"):
+                    path.unlink()
+        assert len(list((tmp_path / "stage").iterdir())) == kept
+    assert not list((tmp_path / "stage").iterdir())
 
 
 def test_a_large_files_digest_is_remembered_until_it_changes(tmp_path, monkeypatch):
@@ -176,17 +231,16 @@ def test_an_interrupted_or_cut_off_cache_ends_with_the_same_bits(
 ):
     unbroken = replace(observer, cache=Cache(tmp_path / "other")).observe(glimpses).features
     assert "Resuming" not in capsys.readouterr().err
-    calls, original = [], frame_encoders.FrameEncoder._forward
+    calls = []
 
-    def interrupted(*arguments):
+    def interrupted(*_):
         calls.append(1)
         if len(calls) == 14:
             raise KeyboardInterrupt
-        return original(*arguments)
 
     monkeypatch.setattr(frame_cache, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(frame_encoders.FrameEncoder, "_forward", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    model = load_frame_encoder(observer.frame_encoder, CPU).model
+    with model.register_forward_hook(interrupted), pytest.raises(KeyboardInterrupt):
         observer.observe(glimpses)
     assert torch.equal(observer.observe(glimpses).features, unbroken)
     assert "Resuming the frame encoding at frame 13 of 20" in capsys.readouterr().err
@@ -243,6 +297,9 @@ def test_inputs_to_a_plan(observer, glimpses, tmp_path):
     assert torch.equal(features(video.video_file, is_goal=True), goal)
     Image.fromarray(read_frames(video.video_file, [1.5])[0]).save(tmp_path / "still.PNG")
     assert torch.equal(features(tmp_path / "still.PNG"), start[[1, 1, 1]])
+    assert torch.equal(features((tmp_path / "still.PNG").rename(tmp_path / "still")), start[[1, 1, 1]])
+    whole = observer.observe_whole(video.video_file, rows=3, width=16).features
+    assert len(whole) == 7 and torch.equal(whole[0], start) and torch.equal(whole[-1], goal)
     np.save(tmp_path / "flat.npy", start.flatten().numpy())
     assert torch.equal(features(tmp_path / "flat.npy"), start)
 

@@ -280,7 +280,7 @@ def test_deep_greys_keep_their_picture(tmp_path, white, dtype):
 @pytest.mark.parametrize("levels", [[0, 1.7], [-3, 0.5], [0, 4000], [0, np.nan]])
 def test_greys_with_no_agreed_white_are_refused(tmp_path, levels):
     Image.fromarray(np.float32([levels])).save(tmp_path / "a.tif")
-    with pytest.raises(LapError, match="not clear which is white"):
+    with pytest.raises(LapError, match="no agreed white"):
         read_image(tmp_path / "a.tif")
 
 

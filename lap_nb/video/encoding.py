@@ -102,5 +102,6 @@ def encode_views(views: Sequence[View], rows: int, encoding: Encoding, cache: Ca
         places.append((view.recording.path, moments))
     keys = {view.recording.path: view.recording.key for view in views}
     encoder_key = fingerprint(model_identity(encoding.name), encoding.frame_size, str(encoding.hardware))
-    vectors = cached_moments(wanted, keys, encoding.vectors, frames_folder(cache, encoder_key))
+    folder = frames_folder(cache, encoder_key, encoding.vectors)
+    vectors = cached_moments(wanted, keys, encoding.vectors, folder)
     return np.array([[vectors[path][moment] for moment in moments] for path, moments in places])

@@ -32,7 +32,8 @@ from ..core.schedule import Schedule
 from .clips import Clips, FrameReader
 from .decoding import decoding_passes, iterate_frames
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Frames = NDArray[np.uint8]
 
 # %% ../../nbs/lib/video/03_feeding.ipynb #96376b4b

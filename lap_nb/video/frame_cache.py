@@ -20,6 +20,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from numpy.typing import NDArray
 
 from ..core.cache import Cache, locked
+from ..core.code import is_released
 from ..core.errors import LapError
 from ..core.files import cannot_write, read_document, write_document, write_text
 from ..core.fingerprints import file_digest, fingerprint
@@ -153,9 +154,15 @@ def cached_moments(
 Encode = Callable[[Path, Sequence[int]], Iterable[NDArray[np.float32]]]
 
 
-def frames_folder(cache: Cache, encoder_key: str) -> Path:
-    """Where the vectors of one encoder are kept."""
+def _unrecorded(cache: Cache, encoder_key: str) -> Path:
     return cache.root / "frames" / fingerprint(_VERSION, encoder_key)
+
+
+def frames_folder(cache: Cache, encoder_key: str, code: Callable[..., object]) -> Path:
+    """Where the vectors are kept that `code` computes with one encoder."""
+    if _unrecorded(cache, encoder_key).is_dir() and is_released([code]):
+        return _unrecorded(cache, encoder_key)
+    return cache.folder("frames", [_VERSION, encoder_key], [code])
 
 
 def cached_features(
@@ -163,5 +170,5 @@ def cached_features(
 ) -> dict[Path, Vectors]:
     """The vector of each wanted moment of each video. `encode(video, moments)` supplies those not cached."""
     keys = {video: content_key(video, cache) for video in wanted}
-    folder = frames_folder(cache, encoder_key)
+    folder = _unrecorded(cache, encoder_key)
     return cached_moments(wanted, keys, lambda many: chain.from_iterable(starmap(encode, many)), folder)

@@ -88,14 +88,13 @@ def is_picture(path: Path) -> bool:
 def _eight_bits(image: Image.Image) -> Image.Image:
     if not image.mode.startswith(("I", "F")):
         return image
-    levels = np.asarray(image)
+    levels = stored = np.asarray(image)
     if image.mode.startswith("I;16"):
         levels = levels >> 8
     elif levels.max() <= 1:
         levels = np.round(255 * levels)
     if not np.isin(levels, range(256)).all():
-        low, high = np.min(image), np.max(image)
-        raise ValueError(f"its values run from {low:g} to {high:g}, so it is not clear which is white")
+        raise ValueError(f"its values run from {stored.min():g} to {stored.max():g}, with no agreed white")
     return Image.fromarray(levels.astype(np.uint8))
 
 
