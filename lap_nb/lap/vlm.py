@@ -23,8 +23,9 @@ from ..core.pretrained import load_pretrained
 from ..core.progress import progress, say
 from ..core.schedule import Schedule
 from ..core.training import memory_advice, train
-from .captions import Captioner, Captions, CaptionSampling, Forcing, draw_tokens, sampling_noise
+from .captions import Captioner, CaptionSampling, Forcing, draw_tokens, sampling_noise
 from ..pretrained.prompts import QUESTION, Frames, Prompter, load_prompter, reply_tokens
+from ..problem.prediction import Captions
 from ..video.clips import Clips
 from ..video.feeding import feeding
 from ..video.pixels import clip_frames, stream_clips
