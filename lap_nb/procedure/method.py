@@ -24,6 +24,7 @@ from ..datasets.written import dataset_procedures
 from ..problem.method import StagedMethod
 from ..problem.parts import learn, recall
 from ..problem.prediction import Prediction
+from ..problem.proposals import END
 from ..problem.recognisers import Recogniser, RecogniserOptions, Truth, evidence
 from ..problem.stages import read_part, read_tensors, tensor_stage, trained_stage
 from ..problem.training_data import TrainingData, observe_ends
@@ -173,7 +174,12 @@ class Procedure(StagedMethod):
         answer = self.planner.between(
             start, goal, horizon=horizon, tasks=tasks, keep=self.settings.top_plans, contrast=contrast
         )
-        sure, ends = torch.stack([start, goal], 1).softmax(2).max(2)
+        best = answer.proposals.plans[:, 0]
+        last = best.gather(1, (best != END).sum(1, keepdim=True) - 1)
+        planned, scores = torch.cat([best[:, :1], last], 1), torch.stack([start, goal], 1)
+        shown = torch.stack([_shown(starts), _shown(goals)], 1)
+        ends = torch.where(shown & (planned >= 0), planned, scores.argmax(2))
+        sure = scores.softmax(2).gather(2, ends[..., None])[..., 0]
         known = torch.stack([start_known, goal_known], 1)
         return replace(answer, ends=ends.masked_fill(~known, -1), scores=sure)
 
