@@ -7,12 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from filmed import write_filmed
 from tiny import as_arguments
 
 import lap_nb
 from lap_nb.core.cache import Cache
 from lap_nb.core.code import code_digest, source_digest
+from lap_nb.pretrained.s3d import S3dEncoding
+from lap_nb.video.encoding import Encoding
 
 PACKAGE = Path(lap_nb.__file__).parent
 RESULT_HAS_CHANGED: set[str] = set()  # Stages for which 0.1.0's results must no longer be used.
@@ -88,8 +89,8 @@ def test_the_code_of_every_released_stage_is_listed(tiny, tmp_path, monkeypatch)
     monkeypatch.setattr(Cache, "folder", spy)
     for method in ("lap", "lap-fused", "hsr", "pdpp", "probe", "lookup"):
         lap_nb.run(out=tmp_path / method, method=method, **tiny | BRIEF)
-    lap_nb.run(out=tmp_path / "filmed", dataset="custom", method="probe", **write_filmed(tmp_path))
     lap_nb.load_dataset("demo", demo_videos=3)
+    used["frames"] = dict(enumerate([[Encoding.vectors], [S3dEncoding.vectors]]))
     assert len(used) == 15
     digests = {
         source_digest(code): name

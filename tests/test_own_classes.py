@@ -33,7 +33,8 @@ class Nearest(lap_nb.Method):
     def join(self, starts, goals):
         return torch.cat([starts.features.mean(1), goals.features.mean(1)], 1)
     def plan(self, starts, goals):
-        nearest = torch.cdist(self.join(starts, goals), self.known["ends"]).topk(self.options.k, largest=False)
+        distances = torch.cdist(self.join(starts, goals), self.known["ends"])
+        nearest = distances.topk(self.options.k, largest=False)
         return self.known["plans"][nearest.indices].mode(1).values
     def save(self, folder):
         save_file(self.known, folder / "known.safetensors")

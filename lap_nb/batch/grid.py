@@ -16,6 +16,7 @@ from ..core.cache import open_cache
 from ..core.errors import LapError
 from ..core.fingerprints import fingerprint
 from ..core.progress import say
+from ..datasets.registry import DATASETS
 from ..problem.settings import CommonSettings
 from ..runs.catalogue import Settings
 from ..runs.joined import choose_classes, own_classes, used_options
@@ -33,10 +34,11 @@ class Point:
 
 # %% ../../nbs/lib/batch/00_grid.ipynb #e0b0c181
 def _data_for(dataset: str, data: object) -> str | None:
-    if dataset == "demo" or data is None:
+    source = DATASETS.get(dataset)
+    if source is None or not source.needs_folder or data is None:
         return None
     folder = Path(str(data).replace("{dataset}", dataset)).expanduser()
-    is_parent = dataset == "custom" and not (folder / "steps.csv").exists() and (folder / dataset).is_dir()
+    is_parent = source.is_own and not (folder / "steps.csv").exists() and (folder / dataset).is_dir()
     return str(folder / dataset if is_parent else folder)
 
 # %% ../../nbs/lib/batch/00_grid.ipynb #974b03b7

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ..core.weights import load_weights
+from ..datasets.registry import DATASETS
 from .graphs import StateGraph, corrupt_graphs, load_graphs, state_changes
 from .model import Hsr, HsrConfig, fast_recipe
 from .states import tabulate_states
@@ -53,7 +54,7 @@ def graphs_file(settings: CommonSettings) -> Path | None:
     """The user's state graphs, or None for the shipped ones."""
     if named := GraphOptions.of(settings).graphs:
         return Path(named)
-    return Path(settings.data, "graphs.json") if settings.dataset == "custom" and settings.data else None
+    return Path(settings.data, "graphs.json") if DATASETS[settings.dataset].is_own and settings.data else None
 
 
 def run_graphs(dataset: Dataset, settings: CommonSettings) -> list[StateGraph]:

@@ -97,7 +97,11 @@ def _saved_stage(part: Part, data: TrainingData) -> Path:
         if current_team().leads:
             student.save(folder)
 
-    classes = [type(part), *(kind for role, kind in part.settings.classes.items() if role != "method")]
+    slots = part.settings.classes
+    classes = [
+        type(part),
+        *(slots[name] for name in slots if part.role == "method" or name in part.Options.model_fields),
+    ]
     options = [kind.Options.of(part.settings).model_dump(mode="json") for kind in classes]  # type: ignore[attr-defined]
     files = [model_identity(name) for name in part.input_files(part.settings)]
     inputs = [data.identity, options, files, str(data.hardware)]

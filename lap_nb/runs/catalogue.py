@@ -10,6 +10,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from ..baselines.counts import Counts
 from ..baselines.lookup import Lookup
 from ..baselines.pdpp import Pdpp
 from ..baselines.probe import Probe, Regression
@@ -24,6 +25,8 @@ from ..lap.visual import LapVisual
 from ..problem.method import Method
 from ..problem.recognisers import Recogniser, Truth
 from ..problem.settings import CommonSettings
+from ..procedure.method import Procedure
+from ..procedure.recogniser import DescribedPrototypes, MeanPrototypes
 
 # %% ../../nbs/lib/runs/00_catalogue.ipynb #d6cdbcbc
 METHODS: dict[str, type[Method]] = {
@@ -35,8 +38,10 @@ METHODS: dict[str, type[Method]] = {
     "lap-marginal": LapMarginal,
     "lap-fused": LapFused,
     "hsr": HsrMethod,
+    "procedure": Procedure,
     "pdpp": Pdpp,
     "probe": Probe,
+    "counts": Counts,
     "lookup": Lookup,
 }
 RECOGNISERS: dict[str, type[Recogniser]] = {
@@ -44,6 +49,8 @@ RECOGNISERS: dict[str, type[Recogniser]] = {
     "captions": CaptionRecogniser,
     "prototypes": Prototypes,
     "regression": Regression,
+    "described": DescribedPrototypes,
+    "means": MeanPrototypes,
 }
 
 
