@@ -1,5 +1,6 @@
 """Run `lap-nb` in forked children, which can be killed and need not import torch again."""
 
+import functools
 import multiprocessing
 import os
 import signal
@@ -66,6 +67,7 @@ def before_call(owner, name, action, *, count=1, when=lambda *arguments: True):
     """Do `action(*arguments)` before the `count`-th call of `owner.name` for which `when(*arguments)`."""
     original, calls = getattr(owner, name), []
 
+    @functools.wraps(original)  # Stages are keyed by their code, which must stay the same.
     def patched(*arguments, **options):
         if when(*arguments):
             calls.append(None)
