@@ -8,17 +8,16 @@ import pytest
 import torch
 
 import lap_nb
-from lap_nb.explorer import what_if
 from lap_nb.explorer.footage import Footage
 from lap_nb.explorer.what_if import Question, WhatIf, saved_outcome
-from lap_nb.lap import captioner_stage
+from lap_nb.lap import captioner_stage, controls
 from lap_nb.runs import inference
 from lap_nb.runs.catalogue import METHODS
 from lap_nb.video.decoding import read_frames
 
 WITH_THRESHOLD = {"lap", "lap-reference"}
-WITHOUT_OVERRIDE = {"probe", "hsr"}
-WITHOUT_DENOISER = {"probe", "hsr", "lookup"}
+WITHOUT_OVERRIDE = {"hsr"}
+WITH_DENOISER = [name for name in METHODS if name.startswith("lap")] + ["pdpp"]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +43,7 @@ def copied(run, tmp_path, **settings):
     return folder
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [*WITH_DENOISER, "hsr", "probe", "lookup"])
 def test_every_method_can_be_explored_without_a_captioner(run_of, method, monkeypatch):
     run = run_of(method)
     inference._load.cache_clear()
@@ -57,7 +56,7 @@ def test_every_method_can_be_explored_without_a_captioner(run_of, method, monkey
     explorer.next.click()
     assert explorer.window.value == 1 and "as saved" in page(explorer, "plans")
 
-    if method not in WITHOUT_DENOISER:
+    if method in WITH_DENOISER:
         for sampler in explorer.what_if.samplers:
             explorer.sampler.value = sampler
             assert f"pass {explorer.step.max} of" in page(explorer, "denoising")
@@ -76,7 +75,7 @@ def test_every_method_can_be_explored_without_a_captioner(run_of, method, monkey
     assert "lap-error" not in page(explorer)
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in WITHOUT_DENOISER])
+@pytest.mark.parametrize("method", WITH_DENOISER)
 def test_the_denoising_ends_in_the_saved_plan(run_of, method):
     run = run_of(method)
     questions = WhatIf(Footage(run))
@@ -134,7 +133,7 @@ def test_an_own_method_shows_its_saved_plans_and_switching_keeps_the_window(run_
     explorer.window.value, explorer.threshold.value, explorer.start.value = 3, 1.02, 2
     explorer.run.index = 1
     assert explorer.window.value == 3 and explorer.threshold.disabled and explorer.start.disabled
-    assert "not a built-in method" in page(explorer, "limits") and not page(explorer, "denoising")
+    assert "name your class again" in page(explorer, "limits") and not page(explorer, "denoising")
     assert page(explorer, "plans").count("boil water") >= 3 and "lap-error" not in page(explorer)
     explorer.run.index = 0
     assert explorer.threshold.value == 0.5 and "as saved" in page(explorer, "plans")
@@ -152,11 +151,31 @@ def test_the_failure_filter(run_of, tmp_path):
     explorer.previous.click()
     assert explorer.window.value == wrong[-1]
 
-    explorer.run.index = 1
+    explorer.run.index = 1  # This run got the window right, and keeps it in view.
+    assert explorer.window.value == wrong[-1] and explorer.window.label.startswith("✓")
+    explorer.run.index = 0
+    assert explorer.window.value == wrong[-1] and len(explorer.window.options) == len(wrong)
+
+    explorer = lap_nb.explore(perfect)
+    explorer.failures.value = True
     explorer.next.click()
     assert "no failures" in page(explorer, "plans") and not page(explorer, "start-end", "denoising")
     explorer.failures.value = False
     assert "as saved" in page(explorer, "plans")
+
+
+def test_a_search_narrows_the_ends_and_keeps_the_override(run_of):
+    run = run_of("lookup")
+    explorer = lap_nb.explore(run)
+    assert explorer.goal.options[1][1] == run.predictions[0]["truth"][-1]
+    explorer.goal_search.value = "TOAST"
+    assert [label for label, _ in explorer.goal.options] == ["(not changed)", "warm toast"]
+    explorer.goal.index = 1
+    explorer.goal_search.value = "jam"
+    assert explorer.goal.label == "warm toast" and len(explorer.goal.options) == 3
+    assert "Before" in page(explorer, "plans") and "The best plan" in page(explorer, "plans")
+    explorer.reset.click()
+    assert (explorer.goal_search.value, explorer.goal.index) == ("", 0)
 
 
 @pytest.mark.parametrize("method", ["lap", "pdpp"])
@@ -204,7 +223,7 @@ def test_a_damaged_run_says_what_is_wrong_and_shows_nothing_stale(run_of, tmp_pa
 
 def test_a_fault_in_a_callback_is_shown(run_of, monkeypatch):
     explorer = lap_nb.explore(run_of("lap"))
-    monkeypatch.setattr(what_if, "ends_at", lambda *given: 1 / 0)
+    monkeypatch.setattr(controls, "ends_at", lambda *given: 1 / 0)
     explorer.threshold.value = 0.9
     assert "ZeroDivisionError" in page(explorer, "plans") and "as saved" not in page(explorer)
     explorer.reset.click()

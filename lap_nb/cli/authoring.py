@@ -18,7 +18,7 @@ def _writing(arguments: Namespace, file_name: str) -> tuple[Any, Any, Path]:
     from lap_nb.authoring.llm import open_llm
     from lap_nb.core.cache import open_cache
     from lap_nb.core.device import choose_hardware
-    from lap_nb.datasets.registry import read_dataset
+    from lap_nb.datasets.registry import DATASETS, read_dataset
     from lap_nb.runs.presets import resolve_settings
 
     chosen = resolve_settings(given_settings(arguments))
@@ -31,11 +31,8 @@ def _writing(arguments: Namespace, file_name: str) -> tuple[Any, Any, Path]:
         hardware=hardware,
         **options,
     )
-    return (
-        dataset,
-        llm,
-        arguments.out or Path(arguments.data if chosen.dataset == "custom" else ".", file_name),
-    )
+    folder = chosen.data if DATASETS[chosen.dataset].is_own else None
+    return dataset, llm, arguments.out or Path(folder or ".", file_name)
 
 
 def describe(arguments: Namespace) -> None:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from ..core.errors import LapError
-from ..datasets.registry import read_dataset
-from ..problem.dataset import Dataset
+from ..datasets.registry import DATASETS, read_dataset
+from ..problem.dataset import Dataset, Video
 from ..problem.observations import Glimpse
 from ..problem.windows import Window, make_windows
 from ..runs.catalogue import Settings
@@ -47,7 +47,7 @@ class Footage:
     @cached_property
     def _dataset(self) -> Dataset | LapError:
         folder = self.settings.data
-        if self.settings.dataset != "demo" and not (folder and Path(folder).is_dir()):
+        if DATASETS[self.settings.dataset].needs_folder and not (folder and Path(folder).is_dir()):
             return LapError(folder, "is not here", "If the data has moved, use explore(..., data=FOLDER).")
         try:
             return read_dataset(self.settings)
@@ -70,14 +70,19 @@ class Footage:
             f"video {record['video']}", cause, "Give the run's own data with explore(..., data=FOLDER)."
         )
 
+    def _glimpse(self, video: Video, step: int, is_goal: bool, count: int) -> NDArray[np.uint8]:
+        if (path := video.video_file) is None:
+            raise LapError(f"video {video.name}", "has no video file", "Frames need a videos/ folder.")
+        seconds = Glimpse(video, step, is_goal).seconds(whole_seconds(path), self.settings.observation)
+        return glimpse_reader(path, "", seconds)(count)
+
     def frames(self, index: int, count: int = 3) -> list[NDArray[np.uint8]]:
         """The start's and the goal's frames, each of shape (count, height, width, 3)."""
         window = self.window(index)
-        if (path := window.video.video_file) is None:
-            raise LapError(f"video {window.video.name}", "has no video file", "Frames need a videos/ folder.")
-        glimpses = (
-            Glimpse(window.video, window.steps[0], False),
-            Glimpse(window.video, window.steps[-1], True),
-        )
-        length, setting = whole_seconds(path), self.settings.observation
-        return [glimpse_reader(path, "", glimpse.seconds(length, setting))(count) for glimpse in glimpses]
+        start = self._glimpse(window.video, window.steps[0], False, count)
+        return [start, self._glimpse(window.video, window.steps[-1], True, count)]
+
+    def so_far(self, index: int, most: int = 3) -> list[NDArray[np.uint8]]:
+        """A frame of each of the last `most` steps before the window."""
+        window = self.window(index)
+        return [self._glimpse(window.video, step, False, 1)[0] for step in range(window.first_step)[-most:]]
