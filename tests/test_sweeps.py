@@ -5,13 +5,15 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import cloudpickle
 import nbformat
+import psutil
 import pytest
 
 # It closes all log handlers on import. Under capsys, absl's handler would then close pytest's stream.
@@ -20,6 +22,7 @@ import submitit  # noqa: F401
 import lap_nb
 from lap_nb.batch import launching
 from lap_nb.cli.main import main
+from lap_nb.core.cache import locked
 from lap_nb.runs.notebooks import execute_notebook
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals and shell scripts")
@@ -34,6 +37,14 @@ def in_this_process(path, output, parameters, **options):
     """Stands in for a kernel where the test is about the grid, since each one has to import torch."""
     lap_nb.run(**parameters)
     output.write_text(json.dumps({"metadata": {"papermill": {"end_time": "now", "exception": None}}}))
+
+
+def wait_for(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.1)
+    raise TimeoutError
 
 
 def use_notebook(code, folder, monkeypatch):
@@ -124,10 +135,8 @@ def test_an_interrupt_ends_the_kernel_and_starts_no_more(tmp_path, monkeypatch):
     use_notebook(code, tmp_path, monkeypatch)
 
     def interrupt():
-        for _ in range(3000):
-            if list(tmp_path.glob("first/[0-9]*")):
-                return signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            time.sleep(0.1)
+        wait_for(lambda: list(tmp_path.glob("first/[0-9]*")))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
@@ -141,55 +150,112 @@ def test_an_interrupt_ends_the_kernel_and_starts_no_more(tmp_path, monkeypatch):
         os.kill(int(next(tmp_path.glob("first/[0-9]*")).name), 0)
 
 
-SBATCH = """#!/bin/sh
-here=$(dirname "$0")
-cp "$1" "$here/submitted"
-echo "JobID|State|NodeList" > "$here/states"
-for task in 0 1; do
-    SLURM_JOB_ID=7$task SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=$task bash "$here/submitted"
-    echo "7_$task|COMPLETED|node" >> "$here/states"
-done > "$here/log" 2>&1 &
-echo "Submitted batch job 7"
-"""
-SACCT = """#!/bin/sh
-cat "$(dirname "$0")/states"
-"""
-SRUN = f"""#!/bin/sh
-while [ "$1" != "-u" ]; do shift; done
-exec '{sys.executable}' "$@"
+def test_a_job_gives_up_its_slot_while_another_run_builds_its_stage(tmp_path, monkeypatch, capsys):
+    code = "import pathlib\nif lock:\n    from lap_nb.core.cache import locked\n"
+    code += "    with locked(pathlib.Path(lock), 'it'):\n        pathlib.Path(out, 'built').touch()"
+    use_notebook(code, tmp_path, monkeypatch)
+    monkeypatch.setattr(launching, "PATIENCE_SECONDS", 0)
+    lock = tmp_path / "odd: name. here" / "captioner" / "key.lock"
+    needy, other = ({"out": str(tmp_path / name), "lock": lock} for name in ("needy", "other"))
+    other["lock"] = None
+    outcomes = launching.run_locally([needy, other], at_once=1)
+    with locked(lock, "it"):
+        assert next(outcomes) == (other, None) and not (tmp_path / "needy" / "built").exists()
+    assert list(outcomes) == [(needy, None)] and (tmp_path / "needy" / "built").exists()
+    assert capsys.readouterr().err.count("needy steps aside while another run builds captioner") == 1
+
+
+# Slurm, for a few jobs. Each command lies in the folder where they all keep their notes.
+SLURM = {
+    "sbatch": """
+        cp "$1" submitted
+        echo "JobID|State|NodeList" > states
+        for task in 0 1; do ./start $task; done
+        echo "Submitted batch job 7"
+    """,
+    "start": """
+        export SLURM_JOB_ID=7$1 SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=$1
+        bash submitted >> log 2>&1 &
+    """,
+    "srun": f"""
+        while [ "$1" != "-u" ]; do shift; done
+        echo $$ > "process-$SLURM_ARRAY_TASK_ID"
+        exec '{sys.executable}' "$@"
+    """,
+    "scontrol": 'echo "$@" >> requests',
+    "sacct": "cat states",
+}
+STALLING = """
+import time
+from pathlib import Path
+
+import torch
+
+import lap_nb
+from lap_nb.core import training
+from lap_nb.core.schedule import Schedule
+
+HERE = Path(__file__).parent
+
+
+class Stalling(lap_nb.Method):
+    def fit(self, data):
+        model, training.CHECKPOINT_SECONDS = torch.nn.Linear(1, 1), 0
+
+        def loss(indices, step):
+            if step in (2, 4) and not (HERE / f"at-{step}").exists():
+                (HERE / f"at-{step}").touch()
+                time.sleep(600)
+            with (HERE / "steps").open("a") as file:
+                print(step, file=file)
+            return {"error": model.weight.sum()}
+
+        training.train(model, loss, 1, Schedule(6, 1, 0.1), name="toy", folder=HERE)
+
+    def plan(self, starts, goals):
+        return torch.tensor([[0, 1, 3, 6]] * len(starts))
 """
 
 
-def test_a_slurm_array(tiny, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
     (tools := tmp_path / "bin").mkdir()
-    for name, script in {"sbatch": SBATCH, "srun": SRUN, "sacct": SACCT}.items():
-        (tools / name).write_text(script)
+    for name, script in SLURM.items():
+        (tools / name).write_text(f'#!/bin/sh\ncd "$(dirname "$0")"\n{script}')
         (tools / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tools}{os.pathsep}{os.environ['PATH']}")
-    command = [
-        "sweep",
-        "--dataset",
-        "custom",
-        "--data",
-        tiny["data"],
-        str(tmp_path / "absent"),
-        "--jobs",
-        "2",
-    ]
-    command += ["--method", "lookup", "--horizon", "4", "--out", str(tmp_path / "out")]
-    assert main([*command, "--slurm", "partition=gpu", "timeout_min=90"]) == 1
+    return tools
+
+
+def pre_empt(slurm, folder):
+    """Do to job 0 what Slurm does: SIGTERM to all its processes, and later submitit's signal to the first."""
+    wait_for((folder / "at-2").exists)
+    job = psutil.Process(int((slurm / "process-0").read_text()))
+    for process in [job, *job.children(recursive=True)]:
+        process.terminate()
+    wait_for(lambda: (folder / "at-4").exists() or not job.is_running())
+    kernels = job.children(recursive=True)
+    job.send_signal(signal.SIGUSR2)
+    left = psutil.wait_procs([job, *kernels], timeout=120)[1]
+    subprocess.run([slurm / "start", "0"], check=True)
+    return left
+
+
+def test_a_slurm_array_is_pre_empted_requeued_and_resumed(slurm, tiny, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(STALLING)
+    command = ["sweep", "--dataset", "custom", "--data", tiny["data"], str(tmp_path / "absent"), "--jobs", "2"]
+    command += ["--method", f"{tmp_path}/mine.py:Stalling", "--horizon", "4", "--out", str(tmp_path / "out")]
+    with ThreadPoolExecutor() as pool:
+        scheduler = pool.submit(pre_empt, slurm, tmp_path)
+        assert main([*command, "--slurm", "partition=gpu", "timeout_min=90"]) == 1
+    assert scheduler.result() == [] and (slurm / "requests").read_text() == "requeue 7_0\n"
+    assert (tmp_path / "steps").read_text().split() == list("012345")
     assert "1 of 2 runs failed" in capsys.readouterr().err
-    assert [(Path(row["data"]).name, row["sr"]) for row in table(tmp_path / "out")] == [
-        ("data", "100.0"),
-        ("absent", ""),
-    ]
+    rows = table(tmp_path / "out")
+    assert [(Path(row["data"]).name, row["sr"]) for row in rows] == [("data", "25.0"), ("absent", "")]
     for line in ("partition=gpu", "time=90", "gpus-per-node=1", "array=0-1%2"):
-        assert f"#SBATCH --{line}\n" in (tools / "submitted").read_text()
+        assert f"#SBATCH --{line}\n" in (slurm / "submitted").read_text()
 
-    # What Slurm would put back in the queue after pre-emption is the same job.
-    job = cloudpickle.loads((tmp_path / "out" / "slurm" / "7_0_submitted.pkl").read_bytes())
-    assert job._checkpoint_function().args == job.args
-
-    (tools / "sbatch").write_text("#!/bin/sh\necho 'sbatch: error: invalid partition' >&2\nexit 1\n")
+    (slurm / "sbatch").write_text("#!/bin/sh\necho 'sbatch: error: invalid partition' >&2\nexit 1\n")
     assert main([*command, "--slurm", "partition=nowhere"]) == 1
     assert "could not submit (sbatch: error: invalid partition" in capsys.readouterr().err

@@ -20,7 +20,7 @@ from torch import nn
 
 from .errors import LapError
 
-# %% ../../nbs/lib/core/07_processes.ipynb #590b8d2d
+# %% ../../nbs/lib/core/07_processes.ipynb #fcf14f3c
 Item = TypeVar("Item")
 
 
@@ -36,7 +36,7 @@ def _talking() -> Iterator[None]:
         )
         raise LapError("the team of processes", "lost its connection", remedy) from error
 
-
+# %% ../../nbs/lib/core/07_processes.ipynb #590b8d2d
 @dataclass(frozen=True)
 class Team:
     """This process's `rank` among `size` processes."""
@@ -88,7 +88,7 @@ class Team:
             yield self.accelerator.prepare_model(model, device_placement=False)
         self.accelerator.free_memory()
 
-
+# %% ../../nbs/lib/core/07_processes.ipynb #01a7f02e
 @cache
 def current_team() -> Team:
     """The team that this process was launched in."""
