@@ -82,6 +82,14 @@ def states_stage(data: TrainingData, graphs: Sequence[StateGraph]) -> Path:
     )
 
 # %% ../../nbs/3_hsr/details/05_method.ipynb #396d735e
+_DEPARTURES = (
+    "fusion: a softmax gate of ours, as the supplement gives no formula",
+    "Eq. 4: the queries' output against the states' output, as the printed sides both see the video",
+    "Eq. 5: all pairs among 8 windows of each shard instead of the whole batch; means instead of sums",
+    "graph encoder, step decoder, direct scores, sizes and schedule: ours or PlanLLM's",
+)
+
+
 class HsrMethod(StagedMethod):
     """Hybrid state representation."""
 
@@ -93,6 +101,23 @@ class HsrMethod(StagedMethod):
 
     def check_data(self, data: TrainingData) -> None:
         run_graphs(data.dataset, self.settings)
+
+    def departures(self, dataset: Dataset) -> list[str]:
+        """Only the supplement was available, so these are the departures that it lets us see."""
+        swaps = [*_DEPARTURES, f"text_encoder: {self.options.text_encoder}, as the supplement names none"]
+        if not self.options.graphs:
+            swaps.append("graphs: model-written and unreviewed instead of GPT-4's, corrected by hand")
+        if dataset.name == "crosstask" and self.settings.vocabulary != 133:
+            swaps.append(f"vocabulary: {self.settings.vocabulary} instead of 133")
+        paper = {"graph_corruption": 0, "hsr_states": "graph", "hsr_qa": True, "hsr_mask_same_plan": False}
+        swaps += [
+            f"{name}: {ours} instead of {paper[name]}"
+            for name, ours in self.options
+            if paper.get(name, ours) != ours
+        ]
+        return swaps + ["hsr_alignment_weight: 0, which removes Eqs. 4 and 5"] * (
+            self.options.hsr_alignment_weight == 0
+        )
 
     def effects_of(self, plan: Sequence[int]) -> list[str]:
         return [self.state_changes[action] for action in plan]

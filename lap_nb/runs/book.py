@@ -6,6 +6,7 @@
 __all__ = ['Example']
 
 # %% ../../nbs/lib/runs/15_book.ipynb #4420cac6
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,17 @@ class Example:
     def frames(self) -> list[NDArray[np.uint8]]:
         """A picture of the start, and one of the goal."""
         return [reader(1)[0] for reader in (self.start + self.goal).frames or ()]
+
+    def draw_plans(self, ranked: Mapping[tuple[int, ...], float]) -> Any:
+        """A bar for each plan's probability, in which the window's true plan is dark."""
+        import matplotlib.pyplot as plt
+
+        _, axes = plt.subplots(figsize=(3, 0.6 + 0.25 * len(ranked)), dpi=70)
+        colours = ["navy" if plan == self.window.actions else "lightsteelblue" for plan in ranked]
+        axes.barh([" → ".join(self.names(plan)) for plan in ranked], list(ranked.values()), color=colours)
+        axes.set(xlabel="probability", xlim=(0, 1))
+        axes.invert_yaxis()
+        return axes
 
     def fit(self, method: str, **settings: Any) -> Any:
         """That method, trained on the demo."""
