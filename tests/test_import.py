@@ -114,6 +114,7 @@ def imported(folder, files, *flags):
             "1 train, 1 test",
         ),
         ({"a.tsv": BORIS + "o\t\tbang\tPOINT\t2\t2\tv2.mp4"}, [], False, "1 point events"),
+        ({"a.tsv": BORIS.replace(".000", ",000").replace(".200", ",200")}, [], False, "as BORIS"),
         ({"a.csv": COOK + "v2,2,-1.0,-1.0,skip me"}, [], False, "1 skipped"),
         ({"a.txt": "My steps\n\n" + OWN}, [*OWN_COLUMNS, "--fps", "1000"], False, "nothing"),
         (FRAMES, ["--fps", "10", "--fold", "2"], True, "3 stretches of background"),

@@ -69,7 +69,7 @@ def read_niv(layout: Layout) -> Dataset:
     for name in layout.splits:
         table, pickled = layout.folder / "csvs" / f"{name}.csv", layout.feature_files.get(name)
         steps[name] = read_step_table(table, ids) if table.exists() else _pickled_steps(pickled, len(actions))
-    notes = {}
+    notes: dict[str, str] = {}
     if not any(steps.values()):
         steps |= listed_steps(
             [layout.folder / "train70_3.json", layout.folder / "test30_3.json"], len(actions)

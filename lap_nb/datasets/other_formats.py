@@ -127,7 +127,7 @@ def _spans(place: str, value: dict[str, Any], fps: float | None) -> list[tuple[s
         return [(label, float(value["start"]), float(value["end"])) for label in value["labels"]]
     if fps is None:
         raise needs_fps(place, "counts frames at the labelling set-up's frameRate")
-    spans = [((span["start"] - 1) / fps, span["end"] / fps) for span in value["ranges"]]
+    spans = [((float(span["start"]) - 1) / fps, float(span["end"]) / fps) for span in value["ranges"]]
     return [(label, *span) for label in value["timelinelabels"] or [""] for span in spans]
 
 
@@ -180,7 +180,7 @@ def read_elan(files: Sequence[Path], tier: str | None) -> Annotations:
             linked = (
                 m for m in recording.media_descriptors if not m.get("MIME_TYPE", "").startswith("audio")
             )
-            media = next(linked, {})
+            media: dict[str, str] = next(linked, {})
             video = found.file_name(str(file), unquote(media.get("MEDIA_URL") or str(file.with_suffix(""))))
             origin = int(media.get("TIME_ORIGIN", 0))
             for name, (aligned, referring, *_) in recording.tiers.items():

@@ -18,6 +18,9 @@ from .sheets import Cell, read_sheet
 from .table import COLUMNS, body_rows
 
 # %% ../../nbs/lib/datasets/18_other_tables.ipynb #d9c59d21
+_SKIPPED = re.compile(r"[-−]1([.,]0*)?([eE]\+?0+)?")
+
+
 @dataclass
 class Annotations:
     """What was found in a source. `steps` pairs a place with that step's cells, by column of `steps.csv`."""
@@ -33,7 +36,7 @@ class Annotations:
         """Keep a step, unless it has no label or is marked as skipped."""
         if cells["action"] == "":
             self.left_out["without a label"] += 1
-        elif all(re.fullmatch(r"-1([.,]0*)?", str(cells[end])) for end in ("start", "end")):
+        elif all(_SKIPPED.fullmatch(str(cells[end])) for end in ("start", "end")):
             self.left_out["skipped, with -1 for both times"] += 1
         else:
             self.steps.append((place, cells))
@@ -98,7 +101,7 @@ def _check_unit(path: Path, heading: Cell, fps: float | None) -> None:
 
 def from_frames(place: str, cell: Cell, fps: float | None) -> Cell:
     """`cell` in seconds, if `fps` says that it counts frames."""
-    if fps is None or cell == -1 or re.fullmatch(r"|-1(\.0*)?", str(cell)):
+    if fps is None or cell == "" or _SKIPPED.fullmatch(str(cell)):
         return cell
     if isinstance(cell, str) and not re.fullmatch(r"\d+(\.\d{1,2}|\.\d{4,})?", cell):
         remedy = "Write it without separators. If the times are not frames, leave out --fps."
@@ -144,6 +147,8 @@ def read_other_table(path: Path, chosen: Mapping[str, str], fps: float | None) -
             found.left_out["point events"] += 1
             continue
         step = {column: _joined([row[index] for index in places]) for column, places in columns.items()}
+        if form == "BORIS":
+            step |= {end: re.sub(r"^\d+[.,]\d{3}$", r"\g<0>0", str(step[end])) for end in ("start", "end")}
         if form == "BORIS" or PureWindowsPath(str(step["video"])).anchor:
             step["video"] = found.file_name(place, str(step["video"]))
         found.add(place, **step | {end: from_frames(place, step[end], fps) for end in ("start", "end")})

@@ -47,10 +47,10 @@ def _survey(
             problems[video.name] = problem
     last_ends = {video.name: max(step.end for step in video.steps) for video in videos if video.steps}
     doubts = check_fit(media.folder, media.extents, last_ends, layout)
-    for problem in (*width_problems(media.files, media.extents), *doubts):
-        if problem.is_error:
-            raise LapError(problem.place, problem.cause, problem.remedy)
-        say(str(problem))
+    for doubt in (*width_problems(media.files, media.extents), *doubts):
+        if doubt.is_error:
+            raise LapError(doubt.place, doubt.cause, doubt.remedy)
+        say(str(doubt))
     return problems
 
 # %% ../../nbs/lib/datasets/16_readers.ipynb #599f33b6

@@ -60,8 +60,8 @@ def _seconds(text: str, mark: str) -> float:
 def parse_time(cell: str | float, mark: str = ".") -> float:
     """The seconds that `cell` stands for, in a table whose decimal mark is `mark`."""
     seconds = _seconds(_plain(cell), mark) if isinstance(cell, str) else cell
-    if seconds < 0:
-        raise ValueError("is negative", _HOW)
+    if not seconds >= 0:
+        raise ValueError("is negative" if seconds < 0 else "is not a time", _HOW)
     if not seconds < MAX_SECONDS:
         remedy = (
             "Use seconds, not milliseconds or frames. A spreadsheet turns 25:30 into hours: type 0:25:30."

@@ -7,13 +7,14 @@ __all__ = ['score']
 
 # %% ../../nbs/lib/runs/09_foreign.ipynb #d3a71230
 import json
+import re
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import LapError
-from ..core.files import check_output, read_text, write_json
+from ..core.files import check_output, read_json, read_text, write_json
 from ..datasets.benchmark import entry_name, understanding
 from ..datasets.registry import read_dataset
 from ..datasets.table import MAX_ACTIONS
@@ -25,7 +26,7 @@ from .run_folder import read_lines
 from .saving import save_run
 from .scoring import Record, summarise, window_record
 
-# %% ../../nbs/lib/runs/09_foreign.ipynb #d5d9393a
+# %% ../../nbs/lib/runs/09_foreign.ipynb #feb27da6
 _SHAPE = (
     'Write one object a line, such as {"video": "a", "first_step": 0, "truth": [1, 2, 3], "plan": [1, 4, 3]}.'
 )
@@ -44,12 +45,22 @@ def _from_peer(entry: Any) -> Any:
 
 def _entries(path: Path) -> dict[str, Any]:
     """What the file holds for each window, whether it is one JSON document or one a line."""
-    with suppress(ValueError, RecursionError):
-        whole = json.loads(read_text(path, _SHAPE))
-        if isinstance(whole, list):
-            return {f"{path}, entry {number}": entry for number, entry in enumerate(whole, 1)}
-        if isinstance(whole, dict) and all(isinstance(entry, dict) for entry in whole.values()):
-            return {f"{path}, entry {key!r}": entry for key, entry in whole.items()}
+    text = read_text(path, _SHAPE)
+    whole = None
+    if re.match(r"\s*(\[|\{\s*\n)", text):  # No line of JSON Lines begins so.
+        whole = read_json(path, _SHAPE)
+    elif "\n" not in text.strip():
+        with suppress(ValueError, RecursionError):
+            whole = json.loads(text)
+    if isinstance(whole, list):
+        return {f"{path}, entry {number}": entry for number, entry in enumerate(whole, 1)}
+    if isinstance(whole, dict):
+        is_numbered = all(isinstance(entry, dict) for entry in whole.values())
+        return (
+            {f"{path}, entry {k!r}": v for k, v in whole.items()}
+            if is_numbered
+            else {f"{path}, line 1": whole}
+        )
     return {
         f"{path}, line {n}": line for n, line in enumerate(read_lines(path, _SHAPE), 1) if line is not None
     }
@@ -210,7 +221,11 @@ def score(
     _check_repeats(records)
     first, dataset, given = next(iter(records.values())), None, list[str]()
     question = first.get("question", "ends")
-    known = {"dataset": "unknown", "horizon": len(first.get("truth", first["plan"])), "evaluate_on": "test"}
+    known = {
+        "dataset": "unknown",
+        "horizon": len(first["truth" if "truth" in first else "plan"]),
+        "evaluate_on": "test",
+    }
     if settings:
         horizon = {} if settings.get("question", question) == "length" else {"horizon": known["horizon"]}
         chosen = resolve_settings({"question": question, **horizon, **settings})

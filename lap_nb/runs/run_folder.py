@@ -115,6 +115,25 @@ def _conforming(path: Path, content: Any, shape: Any) -> Any:
         raise LapError(path, f"has no valid {field!r} ({error.errors()[0]['msg']})", _MEND) from error
     return content
 
+# %% ../../nbs/lib/runs/03_run_folder.ipynb #a9576035
+def _read_captions(path: Path, windows: int) -> list[list[dict[str, Any]]]:
+    stored = _conforming(path, read_document(path, "captions"), _Captions)
+    clips = {clip for pair in stored["windows"] for clip in pair}
+    if len(stored["windows"]) != windows or not clips <= set(range(len(stored["clips"]))):
+        raise LapError(path, "lacks the captions of some windows", _MEND)
+    return [[stored["clips"][clip] for clip in pair] for pair in stored["windows"]]
+
+
+def _read_alike(source: Path | NDArray[Any], metrics: dict[str, Any]) -> NDArray[Any]:
+    array = read_array(source) if isinstance(source, Path) else source
+    if array.ndim == 1:
+        return array
+    settings, notes = metrics["settings"], metrics.get("data_notes", {})
+    stated = stated_rate(source) if isinstance(source, Path) else None
+    rate = settings.get("feature_rate") or stated or notes.get("feature_rate", 1)
+    name = source if isinstance(source, Path) else "the array"
+    return per_second(array, name, rate, settings.get("feature_layout", "time-first"))
+
 # %% ../../nbs/lib/runs/03_run_folder.ipynb #0aa750b2
 @dataclass(frozen=True)
 class Run:
@@ -148,13 +167,8 @@ class Run:
     @cached_property
     def captions(self) -> list[list[dict[str, Any]]]:
         """For each window, the `texts` and `nll` of its start and of its goal; empty without captions."""
-        if not (path := self.folder / "captions.json").exists():
-            return []
-        stored = _conforming(path, read_document(path, "captions"), _Captions)
-        clips = {clip for pair in stored["windows"] for clip in pair}
-        if len(stored["windows"]) != self.metrics["windows"] or not clips <= {*range(len(stored["clips"]))}:
-            raise LapError(path, "lacks the captions of some windows", _MEND)
-        return [[stored["clips"][clip] for clip in pair] for pair in stored["windows"]]
+        path = self.folder / "captions.json"
+        return _read_captions(path, self.metrics["windows"]) if path.exists() else []
 
     def names(self, plan: list[int]) -> list[str]:
         """The names of action ids."""
@@ -166,14 +180,7 @@ class Run:
 
     def features(self, source: Path | NDArray[Any]) -> NDArray[Any]:
         """A feature file or array, read at the rate and in the layout of this run's training features."""
-        array = read_array(source) if isinstance(source, Path) else source
-        if array.ndim == 1:
-            return array
-        settings, notes = self.metrics["settings"], self.metrics.get("data_notes", {})
-        stated = stated_rate(source) if isinstance(source, Path) else None
-        rate = settings.get("feature_rate") or stated or notes.get("feature_rate", 1)
-        name = source if isinstance(source, Path) else "the array"
-        return per_second(array, name, rate, settings.get("feature_layout", "time-first"))
+        return _read_alike(source, self.metrics)
 
     @property
     def title(self) -> str:

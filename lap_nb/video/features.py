@@ -152,9 +152,8 @@ def per_second(
     if rate < 1:
         return rows[np.minimum(((seconds + 0.5) * rate).astype(int), len(rows) - 1)]
     starts = (seconds * rate + 1e-9).astype(int)
-    counts = np.diff(starts, append=len(rows)).astype(np.float32)
-    means: NDArray[np.float32] = np.add.reduceat(rows, starts) / counts[:, None]
-    return means
+    counts = np.diff(starts, append=len(rows))
+    return np.divide(np.add.reduceat(rows, starts), counts[:, None], dtype=np.float32)
 
 
 def read_features(path: Path, rate: float = 1, layout: FeatureLayout = "time-first") -> NDArray[np.float32]:
