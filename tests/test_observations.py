@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from dataclasses import replace
+from functools import wraps
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,7 +25,7 @@ from lap_nb.datasets.demo import demo_dataset
 from lap_nb.datasets.readers import read_benchmark
 from lap_nb.problem.dataset import Step, Video
 from lap_nb.problem.observations import Glimpse, Observer
-from lap_nb.video import decoding, frame_cache, frame_encoders
+from lap_nb.video import decoding, encoding, frame_cache, frame_encoders
 from lap_nb.video.decoding import read_frames, write_video
 from lap_nb.video.feeding import feeding
 from lap_nb.video.frame_encoders import load_frame_encoder
@@ -156,6 +157,17 @@ def test_features_that_release_0_1_0_cached_are_found(observer, glimpses, encode
     assert observer.observe(glimpses[:1]).features.flatten().tolist() == [1500, 2500, 3500] and not encoded
 
 
+def test_an_accelerator_gets_whole_batches_and_the_same_vectors(observer, glimpses, encoded, monkeypatch):
+    expected, encoder = observer.observe(glimpses).features, load_frame_encoder(observer.frame_encoder, CPU)
+    elsewhere = Hardware(torch.device("cuda"))
+    pretend = replace(encoder, hardware=elsewhere)
+    object.__setattr__(pretend, "_forward", encoder._forward)
+    monkeypatch.setattr(encoding, "load_frame_encoder", wraps(load_frame_encoder)(lambda *_: pretend))
+    encoded.clear()
+    torch.testing.assert_close(replace(observer, hardware=elsewhere).observe(glimpses).features, expected)
+    assert len(encoded) == 1  # Ten frames of each of two videos.
+
+
 def test_a_batch_runs_on_from_one_video_into_the_next(tmp_path):
     videos, batches = [tmp_path / name for name in "abc"], []
 
@@ -231,17 +243,19 @@ def test_an_interrupted_or_cut_off_cache_ends_with_the_same_bits(
 ):
     unbroken = replace(observer, cache=Cache(tmp_path / "other")).observe(glimpses).features
     assert "Resuming" not in capsys.readouterr().err
-    calls = []
+    calls, save, threads = [], frame_cache._save, torch.get_num_threads()
 
-    def interrupted(*_):
+    def interrupted(*arguments):
         calls.append(1)
         if len(calls) == 14:
             raise KeyboardInterrupt
+        save(*arguments)
 
     monkeypatch.setattr(frame_cache, "SAVE_SECONDS", 0)
-    model = load_frame_encoder(observer.frame_encoder, CPU).model
-    with model.register_forward_hook(interrupted), pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr(frame_cache, "_save", interrupted)
+    with pytest.raises(KeyboardInterrupt) as held:
         observer.observe(glimpses)
+    assert held.traceback and torch.get_num_threads() == threads
     assert torch.equal(observer.observe(glimpses).features, unbroken)
     assert "Resuming the frame encoding at frame 13 of 20" in capsys.readouterr().err
     for store in observer.cache.root.rglob("*.safetensors"):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ..core.cache import Cache
@@ -81,7 +82,15 @@ class Encoding:
         """Yield a vector for each moment of each (video, moments) in `requests`."""
         encoder = load_frame_encoder(self.name, self.hardware, self.frame_size)
         times = ((path, [moment / 1000 for moment in moments]) for path, moments in requests)
-        return encoder.encode_prepared(stream_frames(times, encoder.prepare))
+        if self.hardware.device.type != "cpu":
+            yield from encoder.encode_prepared(stream_frames(times, encoder.prepare))
+            return
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield from stream_frames(times, lambda frame: next(encoder.encode([frame])))
+        finally:
+            torch.set_num_threads(threads)
 
     def still(self, pixels: NDArray[np.uint8], source: Path) -> NDArray[np.float32]:
         """The vector of the picture that was read from `source`."""
