@@ -40,7 +40,9 @@ def machine(tmp_path, monkeypatch):
         ("535.104.05", "12.6", "CUDA 12.6, with driver 535.104.05. Check CUDA_VISIBLE_DEVICES"),
     ],
 )
-def test_a_card_that_torch_cannot_use_is_explained(driver, cuda, said, machine, tiny, tmp_path, capsys, monkeypatch):
+def test_a_card_that_torch_cannot_use_is_explained(
+    driver, cuda, said, machine, tiny, tmp_path, capsys, monkeypatch
+):
     machine(f"echo 'NVIDIA A100, {driver}'; echo 'NVIDIA A100, {driver}'", cuda)
     lap_nb.run(out=tmp_path / "run", dataset="custom", data=tiny["data"], method="lookup")
     first = capsys.readouterr().err.splitlines()[0]
@@ -63,17 +65,29 @@ def test_a_card_that_torch_cannot_use_is_explained(driver, cuda, said, machine, 
         ("echo 'No devices were found'; exit 6", "auto", "0"),
     ],
 )
-def test_nothing_is_said_of_a_card_that_is_unwanted_or_absent(command, asked, visible, machine, monkeypatch, capsys):
+def test_nothing_is_said_of_a_card_that_is_unwanted_or_absent(
+    command, asked, visible, machine, monkeypatch, capsys
+):
     machine(command, None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert device.choose_hardware(asked).device.type == "cpu" and capsys.readouterr().err == ""
 
 
 def test_the_doctor_tells_a_sound_device_from_a_wrong_or_a_broken_one(monkeypatch, capsys):
-    unet = {"method": "lap-vo", "denoiser": "unet", "planner_width": 16, "planner_batch": 8, "planner_steps": 4}
+    unet = {
+        "method": "lap-vo",
+        "denoiser": "unet",
+        "planner_width": 16,
+        "planner_batch": 8,
+        "planner_steps": 4,
+    }
     unet |= {"diffusion_steps": 2}
     sound, try_it = ShortConv.in_one_call, doctor._try
-    convolutions = {"sound": sound, "wrong": lambda layer, x: -sound(layer, x), "broken": lambda layer, x: 1 / 0}
+    convolutions = {
+        "sound": sound,
+        "wrong": lambda layer, x: -sound(layer, x),
+        "broken": lambda layer, x: 1 / 0,
+    }
     faults = iter(convolutions.values())
 
     def try_with_a_fault(settings, hardware, out):

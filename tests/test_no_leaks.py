@@ -2,9 +2,11 @@
 
 import csv
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from tiny import ACTIONS, SECONDS_A_STEP
 
@@ -67,6 +69,81 @@ def test_scrambling_changes_the_plans_of_flagged_methods(method, tiny, scrambled
     clean, changed = both_runs(method, tiny, scrambled, tmp_path)
     assert clean.metrics["uses_test_labels"] and clean.metrics["sr"] >= 75
     assert [r["plan"] for r in changed.predictions] != [r["plan"] for r in clean.predictions]
+
+
+def relabelled(tiny, folder, *, keep_tasks):
+    """The tiny dataset with other test labels and, unless they are given, other tasks. No frame changes."""
+    data = shutil.copytree(tiny["data"], folder / "data")
+    table = pd.read_csv(data / "steps.csv")
+    tests = table["split"] == "test"
+    table.loc[tests, "action"] = [ACTIONS[ACTIONS.index(name) - 3] for name in table["action"][tests]]
+    if not keep_tasks:
+        table.loc[tests, "task"] = table["task"][tests].map({"drink": "snack", "snack": "drink"})
+    table.to_csv(data / "steps.csv", index=False)
+    return tiny | {"data": str(data)}
+
+
+QUESTIONS = [
+    {"question": "length", "short_videos": "drop"},
+    {"question": "next", "horizon": 2},
+    {"give_task": True},
+]
+
+
+@pytest.mark.parametrize("method", [name for name, kind in METHODS.items() if "next" in kind.answers])
+@pytest.mark.parametrize("question", QUESTIONS, ids=["length", "next", "task"])
+def test_scrambling_leaves_the_other_questions_unchanged_unless_the_truth_is_given(
+    method, question, tiny, tmp_path
+):
+    scrambled = relabelled(tiny, tmp_path, keep_tasks=question.get("question") != "length")
+    for recogniser in ("auto", "truth"):
+        clean, changed = (
+            lap_nb.run(
+                out=tmp_path / f"{recogniser}{n}", method=method, recogniser=recogniser, **data | question
+            )
+            for n, data in enumerate((tiny, scrambled))
+        )
+        assert clean.metrics["sr"] >= 40 and clean.metrics["uses_test_labels"] == (recogniser == "truth")
+        assert (answers(clean) == answers(changed)) == (recogniser == "auto")
+        assert all(text in clean.title for text in clean.metrics["given"])
+    assert "true actions given" in clean.metrics["given"]
+
+
+def test_what_comes_next_is_planned_without_a_frame_of_it(tiny, tmp_path):
+    data = shutil.copytree(tiny["data"], tmp_path / "data")
+    for path in data.glob("features/v2[0-3].npy"):  # The test videos, from the end of their first step.
+        features = np.load(path)
+        features[10:] = np.random.default_rng(2).normal(size=features[10:].shape)
+        np.save(path, features)
+    asked = {"method": "procedure", "question": "next", "horizon": 3}
+    clean, cut = (
+        lap_nb.run(out=tmp_path / f"{n}", **tiny | asked | {"data": d})
+        for n, d in enumerate((tiny["data"], data))
+    )
+    assert answers(cut) == answers(clean) and [r["first_step"] for r in cut.predictions] == [1] * 4
+
+
+def test_nothing_of_a_held_out_task_reaches_training(tiny, tmp_path):
+    seen = []
+
+    class Spy(lap_nb.Method):
+        answers = frozenset({"unseen"})
+
+        def fit(self, data):
+            seen.append(
+                (Counter((v.task, v.split) for v in data.for_choosing().dataset.videos), data.unseen_tasks)
+            )
+
+        def plan(self, starts, goals):
+            return [[0, 0, 0]] * len(starts)
+
+    run = lap_nb.run(out=tmp_path / "none", method=Spy, unseen_fold=1, train_videos=3, **tiny)
+    lap_nb.run(out=tmp_path / "one", method=Spy, unseen_fold=1, unseen_videos=1, evaluate_on="val", **tiny)
+    assert {record["task"] for record in run.predictions} == {"snack"}
+    assert seen[0] == ({("drink", "train"): 3, ("drink", "val"): 2}, ("snack",))
+    assert seen[1][0] == {("drink", "train"): 8, ("drink", "val"): 2, ("snack", "train"): 1}
+    with pytest.raises(lap_nb.LapError, match="cannot be 1 for the method hsr. Use --method procedure"):
+        lap_nb.run(out=tmp_path / "hsr", method="hsr", unseen_fold=1, **tiny)
 
 
 def test_a_method_is_handed_no_test_video(tiny, tmp_path):

@@ -81,7 +81,9 @@ def glimpses(tmp_path):
 def encoded(observer):
     """Grows by one for each frame that is encoded."""
     calls = []
-    with load_frame_encoder(observer.frame_encoder, CPU).model.register_forward_hook(lambda *_: calls.append(1)):
+    with load_frame_encoder(observer.frame_encoder, CPU).model.register_forward_hook(
+        lambda *_: calls.append(1)
+    ):
         yield calls
 
 

@@ -243,7 +243,16 @@ def pre_empt(slurm, folder):
 
 def test_a_slurm_array_is_pre_empted_requeued_and_resumed(slurm, tiny, tmp_path, capsys):
     (tmp_path / "mine.py").write_text(STALLING)
-    command = ["sweep", "--dataset", "custom", "--data", tiny["data"], str(tmp_path / "absent"), "--jobs", "2"]
+    command = [
+        "sweep",
+        "--dataset",
+        "custom",
+        "--data",
+        tiny["data"],
+        str(tmp_path / "absent"),
+        "--jobs",
+        "2",
+    ]
     command += ["--method", f"{tmp_path}/mine.py:Stalling", "--horizon", "4", "--out", str(tmp_path / "out")]
     with ThreadPoolExecutor() as pool:
         scheduler = pool.submit(pre_empt, slurm, tmp_path)

@@ -92,7 +92,9 @@ class Regression(Staged, Recogniser):
 
     def check_data(self, data: TrainingData) -> None:
         if _cells(data) > MOST_CELLS:
-            cause = f"has {_cells(data):,} pairs of a training step and an action; the regression takes {MOST_CELLS:,}"
+            cause = (
+                f"has training steps x actions = {_cells(data):,}, and the regression takes {MOST_CELLS:,}"
+            )
             raise LapError(
                 f"dataset {data.dataset.name!r}", cause, "Use --set recogniser=means, or train_videos=N."
             )
