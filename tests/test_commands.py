@@ -11,7 +11,6 @@ from tiny import ACTIONS, SECONDS_A_STEP, as_arguments
 import lap_nb
 from lap_nb.cli.main import main
 from lap_nb.runs.catalogue import METHODS
-from lap_nb.runs.joined import settings_table
 from lap_nb.runs.notebooks import execute_notebook
 
 ROOT = Path(__file__).parents[1]
@@ -139,5 +138,8 @@ def test_without_validation_videos_some_are_held_out_and_train_is_refitted(tiny,
     assert len(list((tmp_path / "cache/captioner").glob("*/weights.safetensors"))) == 2
 
 
-def test_the_settings_page_is_current():
-    assert settings_table() in (ROOT / "docs/settings.md").read_text(encoding="utf-8")
+def test_the_settings_command_lists_every_option_of_every_method(capsys):
+    assert main(["settings"]) == 0
+    listed = {line.split("`")[1] for line in capsys.readouterr().out.splitlines()[2:]}
+    declared = {name for kind in METHODS.values() for name in kind.Options.model_fields}
+    assert listed >= declared | set(lap_nb.Settings.model_fields)

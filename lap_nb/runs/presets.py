@@ -47,7 +47,7 @@ def _tidy(name: str, value: Any, field: FieldInfo) -> Any:
         or (name == "descriptions" and value not in ("elaborated", "names"))
     ):
         return _absolute(value)
-    if "model" in field.metadata and value != "gated":
+    if "model" in field.metadata and value not in ("gated", "small"):
         prefix, place = re.findall(r"^((?:lavila|milnce|hub):)?(.*)$", value, re.DOTALL)[0]
         if place and Path(place).expanduser().exists():
             return prefix + _absolute(place)
