@@ -77,12 +77,18 @@ def follow(
     return rows[begun], weights[begun] / rows[begun, 0].bincount(weights[begun])[rows[begun, 0]], evidence
 
 # %% ../../nbs/4_procedure/details/04_following.ipynb #bdc4ad21
-def carry_on(next_step: NextStep, rows: Tensor, weights: Tensor, horizon: int) -> tuple[Tensor, Tensor]:
-    """Rows of a video's number and its next `horizon` symbols, with their probabilities."""
+def carry_on(
+    next_step: NextStep, rows: Tensor, weights: Tensor, horizon: int, keep: int
+) -> tuple[Tensor, Tensor]:
+    """Each video's likeliest next symbols (videos, keep, horizon), with their probabilities."""
     for step in range(horizon):
         probability = next_step(rows[:, 1:])
         boundary = probability.shape[1] - 1
         if step:
             probability[rows[:, -1] == boundary] = (torch.arange(boundary + 1) == boundary).float()
         rows, weights = _pruned(*_grown(rows, weights[:, None] * probability), 3 * BEAM)
-    return merged(torch.cat([rows[:, :1], rows[:, -horizon:]], 1), weights)
+    rows, weights = merged(torch.cat([rows[:, :1], rows[:, -horizon:]], 1), weights)
+    rank, videos = ranks(rows[:, 0], weights), int(rows[:, 0].max()) + 1
+    rows, weights, rank = (part[rank < keep] for part in (rows, weights, rank))
+    plans = rows.new_zeros(videos, keep, horizon).index_put_((rows[:, 0], rank), rows[:, 1:])
+    return plans, weights.new_zeros(videos, keep).index_put_((rows[:, 0], rank), weights)

@@ -79,7 +79,7 @@ def extended(task: Task, network: nn.Module, search: Search) -> Search:
     pair = (plans[:, :1] * actions + torch.arange(actions)).flatten()
     rank = ranks(pair, weights)
     # A pair that is hardly ever met keeps one plan, which is most of the saving.
-    kept = (rank == 0) | ((rank < KEPT) & (weights > 1e-4 * (len(task.videos) + 1)))
+    kept = (rank == 0) | ((rank < KEPT) & (weights > 3e-4 * (len(task.videos) + 1)))
     dropped = torch.zeros(actions**2).index_add_(0, pair, mass * ~kept)
     mass = mass + (rank == 0) * dropped[pair]
     rows = kept.nonzero()[:, 0]
