@@ -286,3 +286,16 @@ def test_folders_that_hold_no_dataset(tmp_path):
     (tmp_path / "features").mkdir()
     np.save(tmp_path / "features/other.npy", np.ones((3, 3)))
     assert "has no file for any video" in check_folder(tmp_path)[0].cause
+
+
+def test_check_decodes_the_seconds_that_a_run_will_read(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 255, (60, 32, 32, 3), np.uint8)
+    for name in "ab":
+        write_video(tmp_path / f"videos/{name}.mp4", frames, rate=2)
+    (tmp_path / "steps.csv").write_text(f"{HEADER}\na,stir,12,17\nb,stir,12,17\n")
+    assert check_folder(tmp_path) == []
+    content = bytearray((tmp_path / "videos/a.mp4").read_bytes())
+    fifth = len(content) // 5
+    content[2 * fifth : 3 * fifth] = b"\xff" * fifth
+    (tmp_path / "videos/a.mp4").write_bytes(content)
+    assert [(problem.file.name, problem.is_error) for problem in check_folder(tmp_path)] == [("a.mp4", True)]

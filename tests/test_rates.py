@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from tiny import write_dataset
 
+import lap_nb
 from lap_nb.cli.main import main
 from lap_nb.core.errors import LapError
 from lap_nb.datasets.check import check_folder
@@ -71,3 +73,18 @@ def test_a_missing_video_does_not_take_anothers_file(tmp_path):
     clocks(tmp_path, 1)
     (tmp_path / "features/b.npy").rename(tmp_path / "features/b_2.npy")
     assert read_custom(tmp_path).notes["left_out"] == {"missing feature file": ["b"]}
+
+
+def test_a_run_is_the_same_at_another_rate_and_layout_and_with_a_constant_column(tmp_path):
+    for name in ("plain", "odd"):
+        write_dataset(tmp_path / name)
+    for path in (tmp_path / "odd/features").iterdir():
+        padded = np.pad(np.load(path), ((0, 0), (0, 1)), constant_values=0.4 if path.stem >= "v20" else 0.1)
+        np.save(path, padded.repeat(4, axis=0).T)
+    options = {"dataset": "custom", "method": "probe", "cache": tmp_path / "cache"}
+    plain = lap_nb.run(data=tmp_path / "plain", out=tmp_path / "a", **options)
+    options |= {"feature_rate": 4, "feature_layout": "width-first"}
+    odd = lap_nb.run(data=tmp_path / "odd", out=tmp_path / "b", **options)
+    for ours, expected in zip(odd.predictions, plain.predictions, strict=True):
+        assert ours["plan"] == expected["plan"]
+        assert ours["probability"] == pytest.approx(expected["probability"], abs=1e-3)
