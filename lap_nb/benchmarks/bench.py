@@ -66,7 +66,7 @@ def _contest(key: str, folder: Path | None, hardware: Hardware) -> tuple[Contest
 
 # %% ../../nbs/lib/benchmarks/05_bench.ipynb #96ca4989
 _NEED_DATA = {"planning", "captions", "rouge", "professor_forcing"}
-_SCALED = ("probe", "hsr")
+_SCALED = ("probe", "procedure")
 
 
 def bench(
