@@ -59,7 +59,9 @@ class Plans:
             lines.append(f"Steps: {', '.join(likely)}")
         lines += self.notes
         lines += ["Next:" if self.is_next else "Plans:"] * bool(self.plans)
-        for plan in self.plans:
+        for rank, plan in enumerate(self.plans):
+            if rank and self.tasks and plan.probability < 0.0005:
+                break
             lines.append(f"  {plan.probability:6.1%}  {' -> '.join(plan.names) or '(finished)'}")
             lines += [
                 f"{'':12}{name}: {change}"
