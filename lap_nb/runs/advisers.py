@@ -133,8 +133,9 @@ def _is_written(path: Path) -> bool:
 def _from_written(path: Path, device: str, given: Mapping[str, Any]) -> Adviser:
     for name in sorted(given.keys() - {"frame_encoder"}):
         raise LapError(path, f"is a written procedure, which takes no {name}", f"Leave out {name}.")
-    fixed = {"dataset": "custom", "method": "procedure", "device": device}
-    settings = resolve_settings({**fixed, "frame_encoder": IMAGE_TEXT_MODEL, **given})
+    settings = resolve_settings(
+        {"dataset": "custom", "device": device, "frame_encoder": IMAGE_TEXT_MODEL, **given}
+    )
     method = _untrained(tuple(read_written(path)), settings, model_identity(settings.frame_encoder))
     return Adviser(path, copy(method), method.steps, written=method.procedures)
 

@@ -82,7 +82,15 @@ def _between(
         answer = method.plan_any(start, goal, horizon=horizon, tasks=None if task is None else [task])
     return as_prediction(answer, settings.method, 1, horizon, len(adviser.actions))
 
-# %% ../../nbs/lib/runs/07_inference.ipynb #91147cf2
+# %% ../../nbs/lib/runs/07_inference.ipynb #9891db12
+def _ends(prediction: Prediction) -> list[int]:
+    """What the two ends were taken for. Where a whole procedure was weighed, its best plan knows best."""
+    best = next(iter(prediction.proposals.ranked(0))) or (-1,)
+    if prediction.ends is None or (prediction.tasks and _odds(prediction) > 1 and -1 not in prediction.ends):
+        return [best[0], best[-1]]
+    return prediction.ends[0].tolist()
+
+
 def _odds(prediction: Prediction) -> float:
     explained = sum(prediction.tasks[0].values()) if prediction.tasks else 1
     return explained / max(1 - explained, 1e-15)
@@ -95,9 +103,7 @@ def _backwards(
     if not adviser.written and _odds(forwards) > 1:
         return None
     swapped = _between(adviser, given.clips[1], given.clips[0], horizon, task)
-    if swapped.ends is None or _odds(swapped) <= max(1, 1.5 * _odds(forwards)):
-        return None
-    return swapped.ends[0].flip(0).tolist()
+    return _ends(swapped)[::-1] if _odds(swapped) > max(1, 1.5 * _odds(forwards)) else None
 
 # %% ../../nbs/lib/runs/07_inference.ipynb #48cfa65b
 _UNFAMILIAR = "What is unknown looks like none of the steps. Show it again, or name it as text:WORDS."
@@ -111,8 +117,7 @@ def _plan(adviser: Adviser, given: Given, horizon: int | None, task: str | None,
     start, goal = given.clips
     prediction = _between(adviser, start, goal, horizon, task)
     ranked = prediction.proposals.ranked(0)
-    best = next(iter(ranked)) or (-1,)
-    found = [best[0], best[-1]] if prediction.ends is None else prediction.ends[0].tolist()
+    found = _ends(prediction)
     ends = [action if named is None else named for action, named in zip(found, given.named, strict=True)]
     if prediction.tasks and -1 in ends:
         return _bare(adviser, ends, [*given.notes, _UNFAMILIAR])
