@@ -11,6 +11,7 @@ import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -138,6 +139,7 @@ def _files(folder: Path) -> list[Path]:
     return [path for path in files if not path.name.startswith(".") and path.stem.lower() != "readme"]
 
 
+@cache
 def _key(name: str) -> str:
     return "".join(words(name)) or name
 
