@@ -1,6 +1,7 @@
 """Run `lap-nb` in forked children, which can be killed and need not import torch again."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import signal
@@ -12,6 +13,8 @@ import torch
 from tiny import as_arguments
 
 from lap_nb.cli.main import main
+from lap_nb.core.records import cached_records
+from lap_nb.lap import captioner_stage
 
 needs_fork = [
     pytest.mark.forks,
@@ -25,6 +28,8 @@ class Child:
 
     def __init__(self, out, options, prepare=lambda: None):
         # What children import late is imported once here instead.
+        import accelerate  # noqa: F401
+        import joblib  # noqa: F401
         import torch._dynamo  # noqa: F401
         from tensorboard.summary.writer import record_writer  # noqa: F401
         from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer  # noqa: F401
@@ -39,6 +44,7 @@ class Child:
         self.process.start()
 
     def _run(self, arguments, prepare):
+        gc.freeze()  # Or each collection would walk, and so copy, all that the parent has imported.
         torch.set_num_threads(1)  # The parent's thread pool does not survive a fork.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.stdout = sys.stderr = self.log
@@ -76,6 +82,13 @@ def before_call(owner, name, action, *, count=1, when=lambda *arguments: True):
         return original(*arguments, **options)
 
     setattr(owner, name, patched)
+
+
+def caption_in_fours():
+    """Store captions four clips at a time, so that the tiny dataset has several blocks."""
+    captioner_stage.cached_records = functools.wraps(cached_records)(
+        lambda *arguments, **options: cached_records(*arguments, **options | {"block_size": 4})
+    )
 
 
 def send(number):

@@ -21,7 +21,7 @@ from lap_nb.core.device import _best_device, _best_precision, choose_hardware
 from lap_nb.core.schedule import Schedule
 from lap_nb.core.weights import load_tensors
 from lap_nb.problem import text_encoders as encoders
-from lap_nb.runs import inference
+from lap_nb.runs import advisers
 from lap_nb.runs.catalogue import METHODS
 from lap_nb.video import frame_encoders
 
@@ -54,7 +54,7 @@ def brief(tiny, tmp_path_factory):
 def forget_pretend_models():
     """On a Mac, later tests would otherwise be handed them as models on the real "mps"."""
     yield
-    for loader in (encoders._load, frame_encoders._load, inference._load):
+    for loader in (encoders._load, frame_encoders._load, advisers._load):
         loader.cache_clear()
 
 

@@ -1,13 +1,15 @@
 """Two CPU processes on the loopback interface train the same models as one."""
 
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from children import BRIEF, Child, before_call, finish, needs_fork, results, send
+from children import BRIEF, Child, before_call, caption_in_fours, finish, needs_fork, results, send
 from filmed import write_filmed
 from published_models import write_lavila, write_llava, write_tokenizer
 from tiny import as_arguments
@@ -16,9 +18,10 @@ import lap_nb
 from lap_nb.cli import running
 from lap_nb.core import training
 from lap_nb.core.checkpoints import TrainingState
-from lap_nb.core.processes import current_team
+from lap_nb.core.processes import Team, current_team
 from lap_nb.core.schedule import Schedule
 from lap_nb.core.weights import load_tensors
+from lap_nb.lap.from_features import FeatureCaptioner
 
 pytestmark = needs_fork
 LOOPBACK = {
@@ -91,6 +94,29 @@ def test_two_processes_reach_the_weights_of_one(variant, options, tmp_path):
     assert statuses == (0, 0) and said[1] == "", said
     assert_each_window_once(tmp_path / "team")
     assert results(tmp_path / "team") == alone(options | variant, tmp_path)
+
+
+def test_each_process_captions_half_of_the_clips(options, tmp_path):
+    both_at_work = multiprocessing.get_context("fork").Barrier(2, timeout=120)
+
+    def note(captioner, clips, *rest):
+        print("Captioning", len(clips))
+        return True
+
+    def prepare(rank):
+        caption_in_fours()
+        before_call(FeatureCaptioner, "caption", lambda *arguments: both_at_work.wait(), when=note)
+
+    statuses, said = pair(tmp_path / "team", options, prepare)
+    assert statuses == (0, 0) and [text.count("Captioning 4") for text in said] == [2, 2], said
+    assert_each_window_once(tmp_path / "team")
+
+
+def test_a_device_that_the_process_was_not_given_is_refused():
+    team = Team(1, 2, SimpleNamespace(device=torch.device("cuda:1")))
+    for device in map(torch.device, ("cpu", "cuda:0")):
+        with pytest.raises(lap_nb.LapError, match="is not the cuda:1"), team.pooled(torch.nn.Identity(), device):
+            pass
 
 
 @pytest.mark.parametrize("kind", ["lavila", "hub"])

@@ -5,23 +5,19 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from children import BRIEF, Child, before_call, finish, needs_fork, results, send
+from children import BRIEF, Child, before_call, caption_in_fours, finish, needs_fork, results, send
 from filmed import write_filmed
 
 from lap_nb.baselines.pdpp import TaskClassifier
 from lap_nb.core import cache, training, weights
 from lap_nb.core.checkpoints import TrainingState
-from lap_nb.core.records import cached_records
-from lap_nb.hsr import method as hsr
 from lap_nb.hsr.model import Hsr
-from lap_nb.lap import captioner_stage
 from lap_nb.lap import marginal_method as lap_marginal
 from lap_nb.lap.from_features import FeatureCaptioner
 from lap_nb.lap.planner import Planner
-from lap_nb.problem import stages as model_stages
+from lap_nb.problem import text_encoders
 from lap_nb.runs import saving
 from lap_nb.video import frame_cache
-from lap_nb.video.frame_encoders import FrameEncoder
 
 pytestmark = needs_fork
 
@@ -29,7 +25,7 @@ pytestmark = needs_fork
 def save_often():
     """Checkpoint after every step, frame and four clips, so that tiny stages have a middle."""
     training.CHECKPOINT_SECONDS = frame_cache.SAVE_SECONDS = 0
-    captioner_stage.cached_records = lambda *arguments, block_size: cached_records(*arguments, block_size=4)
+    caption_in_fours()
 
 
 def at_call(owner, name, **options):
@@ -62,7 +58,7 @@ def writing(name):
 # For each run, the places where it is stopped in turn, and what the next attempt must then say.
 ORDEALS = {
     "lap": [
-        (at_call(model_stages, "embed_texts"), "Resuming the embeddings at step 0"),
+        (at_call(text_encoders, "embed_texts"), "Resuming the embeddings at step 0"),
         (at_step(FeatureCaptioner, 0), "Resuming the captioner at step 0"),
         (at_step(FeatureCaptioner, 3), "Resuming the captioner at step 3 of 8"),
         (halfway_through_a_checkpoint, "Resuming the captioner at step 6 of 8"),
@@ -79,11 +75,11 @@ ORDEALS = {
         (at_call(lap_marginal, "fit_evidence_weights"), "Resuming the calibration at step 0"),
     ],
     "hsr": [
-        (at_call(hsr, "embed_states"), "Resuming the states at step 0"),
+        (at_call(text_encoders, "embed_texts"), "Resuming the states at step 0"),
         (at_step(Hsr, 4), "Resuming the HSR planner at step 4 of 6"),
     ],
     "pdpp": [
-        (at_call(FrameEncoder, "_forward", count=7), "Resuming the frame encoding at frame 6 of"),
+        (at_call(frame_cache, "_save", count=7), "Resuming the frame encoding at frame 6 of"),
         (at_step(TaskClassifier, 5), "Resuming the task classifier at step 5 of 12"),
         (at_step(Planner, 5), "Resuming the planner at step 5 of 12"),
     ],
