@@ -50,7 +50,7 @@ def read_lines(path: Path, remedy: str) -> list[Any]:
     return values
 
 # %% ../../nbs/lib/runs/03_run_folder.ipynb #551222a3
-_MEND = "Copy the run folder again, or repeat the run with a new --out."
+_MEND = "Copy the run folder again, or repeat the command that made it."
 
 
 class _Settings(BaseModel):
