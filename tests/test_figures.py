@@ -12,7 +12,8 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
-from tiny import ACTIONS
+from PIL import Image
+from tiny import ACTIONS, as_arguments
 
 import lap_nb
 from lap_nb.cli.main import main
@@ -46,7 +47,10 @@ def own(tiny, tmp_path):
 def drawn(tiny, tmp_path_factory):
     out = tmp_path_factory.mktemp("figures")
     only = "labels,threshold,unknown,examples,cost,descriptions,captioners"
-    assert lap_nb.figures(out=out, quick=True, only=only, notebooks=out / "nbs", **tiny) == out / "README.md"
+    assert (
+        lap_nb.figures(out=out, quick=True, bare=True, only=only, notebooks=out / "nbs", **tiny)
+        == out / "README.md"
+    )
     return out
 
 
@@ -54,6 +58,37 @@ def test_the_index_lists_every_file_and_no_other(drawn):
     linked = set(re.findall(r"\]\(([\w-]+\.\w+)\)", (drawn / "README.md").read_text(encoding="utf-8")))
     assert linked == {file.name for file in drawn.glob("*-*")}
     assert {f"custom-labels.{kind}" for kind in ("pdf", "png", "csv", "md", "tex")} <= linked
+
+
+def test_every_plot_is_also_saved_bare_at_a_columns_width(drawn):
+    plots = [file for file in drawn.glob("*.png") if not file.stem.endswith("-bare")]
+    assert len(plots) >= 4
+    for plot in plots:
+        assert Image.open(drawn / f"{plot.stem}-bare.png").width == 660
+        assert "Measured on custom" in (drawn / f"{plot.stem}-caption.txt").read_text()
+
+
+def test_a_method_of_the_users_joins_the_comparison(tiny, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(
+        "import lap_nb\n"
+        "class Constant(lap_nb.Method):\n"
+        "    class Options(lap_nb.Options):\n"
+        "        action: int = 0\n"
+        "    def plan(self, starts, goals):\n"
+        "        return [[self.options.action] * 3] * len(starts)\n"
+    )
+    monkeypatch.setattr(study_module, "METHODS", {"probe": study_module.METHODS["probe"]})
+    command = ["figures", "--method", f"{tmp_path}/mine.py:Constant", "--out", str(tmp_path / "out")]
+    assert (
+        main(
+            command + as_arguments(tiny | {"action": 6, "quick": True, "only": "comparison,confidence,cost"})
+        )
+        == 0
+    )
+    probe, mine = rows(tmp_path / "out/custom-comparison.csv")
+    assert (mine["Run"], mine["Against"]) == ("Constant", "probe")
+    assert float(mine["Difference in SR"]) == -float(probe["SR"]) and float(mine["mAcc"]) == 25
+    assert "mine.py:Constant" in entries(tmp_path / "out")["custom-comparison"]["command"]
 
 
 def test_tables_hold_the_figures_of_an_ordinary_run(drawn, tiny, tmp_path):
@@ -70,8 +105,10 @@ def test_tables_hold_the_figures_of_an_ordinary_run(drawn, tiny, tmp_path):
 
 def test_cost_is_measured_and_kept_apart_from_the_papers(drawn):
     cost = {row["Method"]: row for row in rows(drawn / "custom-cost.csv")}
-    whole, *parts = (float(row["Trained parameters (M)"]) for name, row in cost.items() if "lap" in name)
-    assert whole == pytest.approx(sum(parts), abs=0.002) and min(parts) > 0
+    assert (
+        float(cost["lap"]["Trained parameters (M)"]) > 0
+        and float(cost["lap"]["Planner alone, one window (ms)"]) > 0
+    )
     assert all(float(row["One window (ms)"]) > 0 for row in cost.values())
     for file in drawn.glob("*.csv"):
         (source,) = {row["Source"].split()[0] for row in rows(file)}
@@ -136,7 +173,7 @@ def test_a_run_is_not_found_after_its_data_or_the_code_changes(own, monkeypatch)
     folder = Study(own).run(method="probe").folder
     assert Study(own, cached_only=True).run(method="probe").folder == folder
     with monkeypatch.context() as patch, pytest.raises(Missing):
-        patch.setattr(study_module, "_code_fingerprint", lambda: "edited")
+        patch.setattr(study_module, "run_code", lambda settings: "edited")
         Study(own, cached_only=True).run(method="probe")
     file = Path(own["data"], "features/v00.npy")
     np.save(file, np.load(file) + 1)
@@ -185,7 +222,7 @@ def test_a_line_break_cannot_start_a_spreadsheet_formula():
     ("options", "message"),
     [
         ({"treshold": 1}, "Did you mean 'threshold'"),
-        ({"method": "hsr"}, "choose their own"),
+        ({"method": "hrs"}, "Did you mean 'hsr'"),
         ({"only": "label"}, "Did you mean 'labels'"),
         ({"cached_only": "perhaps"}, "true or false"),
         ({"captioners": "llava"}, "captioner"),

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from . import metrics
+from .distributions import distribution_scores
 from .metrics import Plan, Scores
 
 # %% ../../nbs/1_problem/details/12_measures.ipynb #a398ff15
@@ -21,10 +22,12 @@ Records = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Metric:
-    """`of(records, actions)` gives each record's value."""
+    """`of(records, actions)` gives each record's value, or by name those of several metrics that share it."""
 
     label: str
-    of: Callable[[Records, int], Scores | None]
+    of: Callable[[Records, int], Scores | dict[str, Scores] | None]
+    digits: int = 1
+    lower_is_better: bool = False
 
 
 def each(
@@ -55,6 +58,17 @@ def _in_top_five(record: Mapping[str, Any]) -> bool:
     return record["truth"] in [record["plan"], *(other["plan"] for other in record["alternatives"][:4])]
 
 
+def _distributions(records: Records, actions: int) -> dict[str, Scores] | None:
+    is_listed = all("alternatives" in r and r.get("question", "ends") == "ends" for r in records)
+    if (
+        actions
+        and is_listed
+        and all("probability" in plan for r in records for plan in (r, *r["alternatives"]))
+    ):
+        return distribution_scores(records, actions)
+    return None
+
+
 METRICS = {
     "sr": Metric("SR", of_plans(metrics.success)),
     "macc": Metric("mAcc", of_plans(metrics.accuracy)),
@@ -70,7 +84,14 @@ METRICS = {
     "next_accuracy": Metric(
         "Next-action accuracy", of_plans(lambda plan, truth: plan[:1] == truth[:1], "next")
     ),
-    "edit_distance": Metric("Edit distance (lower is better)", of_plans(metrics.edit_distance, "next")),
+    "edit_distance": Metric(
+        "Edit distance (lower is better)", of_plans(metrics.edit_distance, "next"), lower_is_better=True
+    ),
+    "mode_precision": Metric("Mode precision", _distributions),
+    "mode_recall": Metric("Mode recall", _distributions),
+    "kl": Metric("KL (nats)", _distributions, digits=2, lower_is_better=True),
+    "nll": Metric("NLL (nats)", _distributions, digits=2, lower_is_better=True),
+    "listed_probability": Metric("Probability listed", _distributions),
 }
 LABELS = {name: metric.label for name, metric in METRICS.items()}
 LABELS["bitwise_id_iou"] = 'Bitwise id "mIoU" (not an overlap)'  # Only on request.
@@ -78,5 +99,7 @@ LABELS["bitwise_id_iou"] = 'Bitwise id "mIoU" (not an overlap)'  # Only on reque
 
 def record_scores(records: Records, actions: int = 0) -> dict[str, Scores]:
     """The value for each record of every metric that applies."""
-    scores = {name: metric.of(records, actions) for name, metric in METRICS.items()}
+    found = {of: of(records, actions) for of in {metric.of for metric in METRICS.values()}}
+    results = {name: found[metric.of] for name, metric in METRICS.items()}
+    scores = {name: result[name] if isinstance(result, dict) else result for name, result in results.items()}
     return {name: values for name, values in scores.items() if values is not None}

@@ -17,13 +17,14 @@ from matplotlib.figure import Figure
 
 from ..core.errors import LapError, suggest
 from ..core.files import check_output, write_text
+from ..problem.measures import LABELS, METRICS
 from .comparisons import DIFFERENCE, FLAG, comparison_plot
 from .lineup import ASKED, line_up
 from .pools import Pool
 from .report import as_names
-from .tables import Estimate, Table, csv_text
+from .tables import Estimate, Table, as_csv
 from .theme import PAGE, add_caption, label_text, save_bare, save_figure, theme
-from ..runs.run_folder import LABELS, Run
+from ..runs.run_folder import Run, open_run
 from ..runs.run_search import RunSource, find_runs
 
 # %% ../../nbs/lib/reports/12_comparing.ipynb #63cf77d4
@@ -102,7 +103,9 @@ def _wide(cells: Sequence[_Cell], metrics: Sequence[str]) -> tuple[pd.DataFrame,
         rows: dict[str, dict[tuple[str, str], Any]] = {}
         for column, rivals in columns.items():
             for name in metrics:
-                estimates = _with_best({cell: cell.estimate(name) for cell in rivals}, name in ("kl", "nll"))
+                estimates = _with_best(
+                    {cell: cell.estimate(name) for cell in rivals}, METRICS[name].lower_is_better
+                )
                 for cell, estimate in estimates.items():
                     row = rows.setdefault(cell.row, {("", "Task"): task, ("", "Method"): cell.row})
                     row[column, LABELS[name]] = estimate
@@ -120,7 +123,10 @@ def _wide(cells: Sequence[_Cell], metrics: Sequence[str]) -> tuple[pd.DataFrame,
 
 # %% ../../nbs/lib/reports/12_comparing.ipynb #c0e56dd4
 def _caveats(runs: Sequence[Run]) -> Iterator[str]:
-    for caveat in dict.fromkeys(caveat for run in runs for caveat in run.metrics["caveats"]):
+    # What a run was given is already in the name of its column or its row.
+    given = {text for run in runs for text in run.metrics.get("given", ())}
+    caveats = (caveat for run in runs for caveat in run.metrics["caveats"])
+    for caveat in dict.fromkeys(caveat for caveat in caveats if not any(text in caveat for text in given)):
         concerned = [run.metrics["settings"] for run in runs if caveat in run.metrics["caveats"]]
         methods, datasets = (
             ", ".join(sorted({s[name] for s in concerned})) for name in ("method", "dataset")
@@ -184,9 +190,11 @@ def _line(cell: _Cell, against: str | None) -> dict[str, Any]:
     line["unseen_folds"] = " ".join(str(fold) for fold in cell.pool.folds if fold is not None)
     line |= {name: metrics[name] for name in ("uses_test_labels", "synthetic")}
     line |= cell.pool.figures(cell.task)
-    for metric in cell.pool.scores:
-        if difference := cell.difference(metric):
-            line |= {"against": against} | difference.columns(f"{metric}_difference")
+    line["against"] = against if cell.reference else None
+    for metric in cell.pool.scores if against else ():
+        difference = cell.difference(metric)
+        names = [f"{metric}_difference{part}" for part in ("", "_low", "_high")]
+        line |= difference.columns(names[0]) if difference else dict.fromkeys(names)
     folders = "; ".join(str(run.folder) for run in cell.pool.runs)
     return line | {"caveats": " ".join(metrics["caveats"]), "runs": folders}
 
@@ -206,9 +214,8 @@ class Comparison:
 
 
 def _save(comparison: Comparison, figure: Figure, folder: Path, bare: bool) -> None:
-    table, rows = comparison.table, comparison.rows
-    names = list(dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row))
-    write_text(folder / "comparison.csv", csv_text([names, *(map(row.get, names) for row in rows)]))
+    table = comparison.table
+    write_text(folder / "comparison.csv", as_csv(comparison.rows))
     write_text(folder / "comparison.md", table.markdown())
     write_text(folder / "comparison.tex", table.latex())
     heading = "Success rate, as measured."
@@ -224,12 +231,9 @@ def _readable(sources: Sequence[Any]) -> tuple[list[Run], list[str]]:
     runs = []
     for run in found.values():
         try:
-            _ = Pool([run]).scores
-            runs.append(run)
+            runs.append(open_run(run.folder))
         except LapError as error:
             problems.append(f"Left out {error}")
-        except (KeyError, TypeError, ValueError):
-            problems.append(f"Left out {run.folder / 'predictions.jsonl'}: a line is not a whole record.")
     if not runs:
         raise LapError("the runs", "cannot be read", " ".join(problems))
     return runs, problems

@@ -15,10 +15,11 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from ..problem.intervals import bootstrap_interval
+from ..problem.measures import LABELS
 from .pools import Pool
 from .tables import Estimate
 from .theme import label_text, panels, series_style
-from ..runs.run_folder import LABELS, Run
+from ..runs.run_folder import Run
 
 # %% ../../nbs/lib/reports/02_comparisons.ipynb #dcbe745d
 def estimate(scores: ArrayLike, videos: Sequence[str], *, signed: bool = False, digits: int = 1) -> Estimate:

@@ -7,7 +7,7 @@ __all__ = ['Shown', 'NothingToShow', 'Exhibit']
 
 # %% ../../nbs/lib/reports/05_exhibits.ipynb #4d6fb13e
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from .comparisons import FLAG, comparison_plot
 from .study import Missing, Study
 from .tables import Estimate, Table
-from .theme import add_caption, png_bytes, save_figure
+from .theme import add_caption, png_bytes, save_bare, save_figure
 from ..runs.run_folder import Run
 
 # %% ../../nbs/lib/reports/05_exhibits.ipynb #d467e5d2
@@ -40,10 +40,30 @@ class Shown:
 class NothingToShow(Exception):
     """None of an exhibit's runs could be had; the reasons are already recorded."""
 
-# %% ../../nbs/lib/reports/05_exhibits.ipynb #4a67b6cd
+# %% ../../nbs/lib/reports/05_exhibits.ipynb #45291101
+def _warnings(study: Study, metrics: Sequence[Mapping[str, Any]]) -> list[str]:
+    settings, dataset = study.settings, study.dataset
+    horizons = sorted({each["settings"]["horizon"] for each in metrics} or {settings.horizon})
+    setup = f"{settings.evaluate_on} split; seed {settings.seed}; {settings.preset} preset."
+    notes = [f"T={', '.join(map(str, horizons))}; {setup}"]
+    notes += ["The data is synthetic, and says nothing about real videos."] * dataset.synthetic
+    notes += ["These are not the paper's exact models and schedules."] * any(
+        each["swaps"] for each in metrics
+    )
+    notes += dataset.caveats
+    notes += [caveat for each in metrics for caveat in each["caveats"]]
+    if flagged := sorted({each["settings"]["method"] for each in metrics if each["uses_test_labels"]}):
+        notes.append(f"Uses test labels: {', '.join(flagged)}.")
+    return notes
+
+
+def _absence(title: str, gaps: Iterable[tuple[str, str]]) -> Shown:
+    return Shown("\n".join([f"Not made: {title}.", *(f"{why} It would take:\n  {how}" for why, how in gaps)]))
+
+# %% ../../nbs/lib/reports/05_exhibits.ipynb #9e595a13
 @dataclass(eq=False)
-class Exhibit:
-    """At most one `figure` and one `frame` on one question, with the runs `used` and the `gaps`."""
+class _Evidence:
+    """What has been gathered on one question: the runs `used`, and the `gaps`."""
 
     study: Study
     name: str
@@ -80,6 +100,10 @@ class Exhibit:
                 found[label + FLAG * run.metrics["uses_test_labels"]] = run
         return found
 
+# %% ../../nbs/lib/reports/05_exhibits.ipynb #4a67b6cd
+class Exhibit(_Evidence):
+    """At most one `figure` and one `frame` on one question."""
+
     def table(self, frame: pd.DataFrame) -> None:
         """Use `frame` as the table, or give up on the exhibit if it is empty."""
         if frame.empty:
@@ -98,31 +122,20 @@ class Exhibit:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        settings, dataset, metrics = (
-            self.study.settings,
-            self.study.dataset,
-            [run.metrics for _, run in self.used],
+        has_intervals = self.frame is not None and any(
+            isinstance(c, Estimate) for c in self.frame.to_numpy().flat
         )
-        horizons = sorted({each["settings"]["horizon"] for each in metrics} or {settings.horizon})
-        setup = f"{settings.evaluate_on} split; seed {settings.seed}; {settings.preset} preset."
-        notes = [f"T={', '.join(map(str, horizons))}; {setup}"]
-        notes += ["The data is synthetic, and says nothing about real videos."] * dataset.synthetic
-        notes += ["These are not the paper's exact models and schedules."] * any(
-            each["swaps"] for each in metrics
-        )
-        notes += dataset.caveats
-        notes += [caveat for each in metrics for caveat in each["caveats"]]
-        if flagged := sorted({each["settings"]["method"] for each in metrics if each["uses_test_labels"]}):
-            notes.append(f"Uses test labels: {', '.join(flagged)}.")
-        if self.frame is not None and any(isinstance(cell, Estimate) for cell in self.frame.to_numpy().flat):
-            notes.append("Intervals are 95%, over videos, and do not cover other seeds.")
+        notes = _warnings(self.study, [run.metrics for _, run in self.used])
+        notes += ["Intervals are 95%, over videos, and do not cover other seeds."] * has_intervals
         absent = "Some rows or panels are missing; the index names them and their commands."
         return tuple(dict.fromkeys(notes + self.remarks + [absent] * bool(self.gaps)))
 
-    def finish(self, folder: Path | None) -> list[str]:
+    def finish(self, folder: Path | None, *, bare: bool = False) -> list[str]:
         """Caption the figure, write the files if there is a `folder`, and return their names."""
         files, stem = [], f"{self.study.dataset.name}-{self.name}"
         if self.figure:
+            if folder and bare:
+                files += save_bare(self.figure, folder, stem, [f"{self.title}. {self.source}.", *self.notes])
             add_caption(self.figure, f"{self.title}. {self.source}", self.notes)
             self.png = png_bytes(self.figure, dpi=110)
             files += save_figure(self.figure, folder, stem) if folder else []
@@ -130,19 +143,16 @@ class Exhibit:
             files += Table(self.frame, self.title, self.source, self.notes).save(folder, stem)
         return files
 
-    def _absence(self) -> Shown:
-        lines = [
-            f"Not made: {self.title}.",
-            *(f"{why} It would take:\n  {command}" for why, command in self.gaps),
-        ]
-        return Shown("\n".join(lines))
-
     def show_plot(self) -> Shown:
         """The plot, or why there is none."""
-        return Shown(f"{self.title}. {self.source}.", self.png) if self.png else self._absence()
+        return (
+            Shown(f"{self.title}. {self.source}.", self.png) if self.png else _absence(self.title, self.gaps)
+        )
 
     def show_table(self) -> Table | Shown:
         """The table, or why there is none."""
         return (
-            self._absence() if self.frame is None else Table(self.frame, self.title, self.source, self.notes)
+            _absence(self.title, self.gaps)
+            if self.frame is None
+            else Table(self.frame, self.title, self.source, self.notes)
         )

@@ -41,9 +41,10 @@ def _code(text: str) -> str:
 
 
 def _made(entry: Entry) -> list[str]:
-    links = ", ".join(f"[{file.rpartition('.')[2].upper()}]({file})" for file in entry["files"])
+    stem = f"{entry['group']}-{entry['name']}"
+    links = ", ".join(f"[{file.removeprefix(stem)[1:].upper()}]({file})" for file in entry["files"])
     lines = [f"### {markdown_text(entry['title'])}", ""]
-    lines += [f"![{entry['name']}]({file})\n" for file in entry["files"] if file.endswith(".png")]
+    lines += [f"![{entry['name']}]({file})\n" for file in entry["files"] if file == f"{stem}.png"]
     lines += [
         f"- Files: {links}",
         f"- Data: {markdown_text(' '.join([entry['data'] + '.', *entry['notes']]))}",

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..core.fingerprints import fingerprint
+from ..problem.settings import CommonSettings
 from .comparisons import FLAG
 from .pools import Pool
 from ..runs.run_folder import Run
@@ -23,10 +24,11 @@ _NO_TRAIT = ("seed", "unseen_fold", "cache", "device", "precision", "shards", "d
 
 def _traits(run: Run) -> Traits:
     metrics = run.metrics
-    settings = {name: value for name, value in metrics["settings"].items() if name not in _NO_TRAIT}
+    used = {*CommonSettings.model_fields, *metrics.get("options", metrics["settings"])} - {*_NO_TRAIT}
+    settings = {name: value for name, value in metrics["settings"].items() if name in used}
     return settings | {
         "uses_test_labels": metrics["uses_test_labels"],
-        "code": fingerprint(metrics.get("classes") or {})[:8],
+        "code": fingerprint(metrics.get("classes") or {}, metrics.get("code_fingerprint"))[:8],
         "data digest": metrics.get("data_fingerprint", "")[:8],
         "release": metrics.get("versions", {}).get("lap_nb"),
         "files digest": metrics.get("files_fingerprint", "")[:8],
@@ -94,21 +96,25 @@ def _told_apart(
     return labels
 
 # %% ../../nbs/lib/reports/11_lineup.ipynb #e4d51945
-ASKED = ("dataset", "horizon", "question", "give_task", "train_videos", "evaluate_on")
+ASKED = ("dataset", "horizon", "question", "give_task", "train_videos", "unseen_videos", "evaluate_on")
 _WINDOWS = ("vocabulary", "split_file", "split_seed", "short_videos", "per_second", "demo_videos")
 
 
 def _question(pool: Pool) -> str:
     run = pool.runs[0]
-    dataset, horizon, question, give_task, train_videos, split = (_setting(run, name) for name in ASKED)
+    dataset, horizon, question, give_task, train_videos, unseen_videos, split = (
+        _setting(run, name) for name in ASKED
+    )
     folds = "+".join(str(fold) for fold in pool.folds if fold is not None)
     parts = {
         f"{dataset}{' (synthetic)' * run.metrics['synthetic']}": True,
         f"T={horizon}": question != "length",
-        f"question={question}": question not in (None, "ends"),
-        "task given": give_task,
+        "length not given": question == "length",
+        "next steps, given the task and step boundaries": question == "next",
+        "task given": give_task and question != "next",
         f"unseen fold{'s' * (len(pool.folds) > 1)} {folds}": folds,
         f"train_videos={train_videos}": train_videos,
+        f"unseen_videos={unseen_videos}": folds and unseen_videos,
         "validation": split == "val",
     }
     return ", ".join(part for part, holds in parts.items() if holds)
@@ -130,7 +136,16 @@ def _columns(pools: Sequence[Pool]) -> dict[str, list[Pool]]:
     return {labels[number]: columns[number] for number in order}
 
 # %% ../../nbs/lib/reports/11_lineup.ipynb #a38fd347
-_SEEN = ("preset", "observation", "features", "media", "frame_encoder", "frame_size", "frames_per_glimpse")
+_SEEN: tuple[str, ...] = (
+    "preset",
+    "observation",
+    "features",
+    "media",
+    "frame_encoder",
+    "frame_size",
+    "frames_per_glimpse",
+)
+_SEEN += ("feature_rate", "top_plans")
 _DIGESTS = ("code", "data digest", "release", "files digest")
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from ..core.errors import LapError
 from ..core.fingerprints import fingerprint
 from ..problem.intervals import bootstrap_interval, middle_95, resampled_means
-from ..problem.measures import record_scores
+from ..problem.measures import METRICS, record_scores
 from ..problem.metrics import Scores
 from .tables import Estimate
 from ..runs.run_folder import Run
@@ -79,7 +79,10 @@ class Pool:
     def scores(self) -> dict[str, Scores]:
         """(seeds, windows) for each metric that all of the runs have."""
         folds = [
-            {seed: record_scores(_in_order(run)) for seed, run in fold.items()}
+            {
+                seed: record_scores(_in_order(run), run.metrics.get("action_count", 0))
+                for seed, run in fold.items()
+            }
             for fold in self.folds.values()
         ]
         first, *others = (scores for fold in folds for scores in fold.values())
@@ -97,7 +100,9 @@ class Pool:
     def estimate(self, metric: str, task: str | None = None) -> Estimate:
         """The mean over seeds and windows, of one `task` or of all."""
         scores, videos = self._part(metric, task)
-        return Estimate(float(scores.mean()), *bootstrap_interval(scores, videos))
+        return Estimate(
+            float(scores.mean()), *bootstrap_interval(scores, videos), digits=METRICS[metric].digits
+        )
 
     def difference(self, reference: "Pool", metric: str, task: str | None = None) -> Estimate:
         """How much higher this pool scores than `reference`."""
@@ -107,7 +112,8 @@ class Pool:
         ours, videos = self._part(metric, task)
         theirs, _ = reference._part(metric, task)
         means = resampled_means(ours, videos) - resampled_means(theirs, videos, stream=1)
-        return Estimate(float(ours.mean() - theirs.mean()), *middle_95(means), signed=True)
+        gain = float(ours.mean() - theirs.mean())
+        return Estimate(gain, *middle_95(means), signed=True, digits=METRICS[metric].digits)
 
     def figures(self, task: str | None = None) -> dict[str, Any]:
         """Every metric with its interval, as the columns of a CSV file."""

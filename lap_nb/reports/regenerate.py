@@ -61,7 +61,8 @@ def figures(
 
     `settings` and `config` are as for `lap_nb.run`, and must name the `dataset`. With `cached_only`, no run
     is started. `only` names some of the analyses, `captioners` lists further captioners to compare, `quick`
-    shortens the grids, and `notebooks` is a folder in which to keep the executed notebooks.
+    shortens the grids, and `notebooks` is a folder in which to keep the executed notebooks. `method` adds a
+    class of your own to the comparison, and `bare` also saves each plot at a column's width, with no caption.
     """
     chosen = questions(only)
     report = make_report(out=out, config=config, cached_only=cached_only, **settings)

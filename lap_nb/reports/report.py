@@ -16,8 +16,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..core.cache import locked
 from ..core.errors import LapError, suggest
+from ..core.files import check_output
 from ..core.fingerprints import fingerprint
+from ..core.parameters import given_parameters
 from ..core.progress import say
+from ..datasets.registry import DATASETS
 from .exhibits import Exhibit, NothingToShow
 from .index import read_index, record_entry
 from .quoted import quoted_table
@@ -37,14 +40,19 @@ class Report:
     quick: bool = False
     captioners: tuple[str, ...] = ()
     question: str = ""
+    bare: bool = False
 
     @property
     def horizons(self) -> list[int]:
-        usual = () if self.quick else (3, 4, 5, 6) if self.study.dataset.name == "crosstask" else (3, 4)
+        usual = () if self.quick else DATASETS[self.study.settings.dataset].horizons
         return sorted({*usual, self.study.settings.horizon})
 
     def _record(self, **entry: Any) -> None:
-        options = {"captioners": ",".join(self.captioners) or None, "quick": self.quick or None}
+        options = {
+            "captioners": ",".join(self.captioners) or None,
+            "quick": self.quick or None,
+            "bare": self.bare or None,
+        }
         command = self.study.command(**options, only=self.question or None)
         if self.out:
             with locked(
@@ -61,7 +69,7 @@ class Report:
                 yield exhibit
                 complete = True
             if complete:
-                files = exhibit.finish(self.out)
+                files = exhibit.finish(self.out, bare=self.bare)
             else:
                 exhibit.figure = exhibit.frame = None
         for why, command in exhibit.gaps:
@@ -105,33 +113,32 @@ def make_report(
     config: str | Path | None = None,
     cached_only: bool = False,
     quick: bool = False,
+    bare: bool = False,
     captioners: str | Sequence[str] = (),
     **settings: Any,
 ) -> Report:
     """A report on the dataset that `settings` and `config` name."""
     known = [*joined(further_groups(choose_classes(settings))).model_fields, *built_in_options()]
     for name in sorted({*settings} - {*known}):
-        own = ["out", "config", "cached_only", "quick", "captioners"]
+        own = ["out", "config", "cached_only", "quick", "bare", "captioners"]
         raise LapError(f"setting {name!r}", "is not known", suggest(name, dict.fromkeys(own + known)))
     for captioner in as_names(captioners):
         resolve_settings(settings | {"captioner": captioner}, config)
     folder, quick = None if out is None else Path(str(out)).expanduser(), _switch("quick", quick)
     if folder:
+        check_output(folder, config)
         read_index(folder)
     study = Study(settings, config, cached_only=_switch("cached_only", cached_only), out=out)
-    return Report(study, folder, quick, as_names(captioners))
+    return Report(study, folder, quick, as_names(captioners), bare=_switch("bare", bare))
 
-# %% ../../nbs/lib/reports/07_report.ipynb #d7e692fb
-_DECLARED = ("dataset", "data", "preset", "cache", "config", "out", "cached_only")
-
-
-def open_report(question: str, namespace: dict[str, Any]) -> Report:
-    """The report that the parameters in a notebook's `namespace` ask for."""
+# %% ../../nbs/lib/reports/07_report.ipynb #dd3cddae
+def open_report(question: str, namespace: dict[str, Any], *, preset: str = "smoke") -> Report:
+    """The report that the parameters in a notebook's `namespace` ask for; else the demo's, with `preset`."""
     if isinstance(namespace.get("report"), Report):
         return replace(namespace["report"], question=question)
-    new = {name for name in namespace if name not in namespace["_names_before"] and not name.startswith("_")}
-    given = {name: namespace[name] for name in (*_DECLARED, *sorted(new)) if namespace.get(name) is not None}
-    report = make_report(**given or {"dataset": "demo", "preset": "smoke", "quick": True})
-    for name in new - {*_DECLARED, "report"}:
-        del namespace[name]  # Or it would not count as new when the cell is run again.
-    return replace(report, question=question)
+    given = given_parameters(namespace)
+    if not given:
+        say("No parameters are set, so this is a quick check on the demo.")
+    return replace(
+        make_report(**given or {"dataset": "demo", "preset": preset, "quick": True}), question=question
+    )

@@ -22,10 +22,12 @@ from ..core.files import atomic_path
 from ..core.fingerprints import file_digest, fingerprint
 from ..core.progress import say
 from ..hsr.method import GraphOptions, graphs_file
-from ..problem.questions import scored_videos, windows_of
+from ..problem.method import Method
+from ..problem.questions import abilities_needed, scored_videos, windows_of
 from ..problem.training_data import data_fingerprint
 from ..problem.windows import Window, make_windows
-from ..runs.catalogue import Settings, method_of
+from ..runs.catalogue import METHODS, Settings, method_of
+from ..runs.inference import load_method
 from ..runs.joined import used_options
 from ..runs.presets import resolve_settings
 from ..runs.provenance import files_fingerprint
@@ -45,7 +47,16 @@ def command_line(verb: str, values: Mapping[str, Any]) -> str:
     """The `lap-nb` command with these values, leaving out any that are None."""
     flags, pairs = [], []
     for name, value in values.items():
-        if value is not None and name in ("dataset", "data", "preset", "cache", "config", "out", "model"):
+        if value is not None and name in (
+            "dataset",
+            "data",
+            "method",
+            "preset",
+            "cache",
+            "config",
+            "out",
+            "model",
+        ):
             flags += [f"--{name}={value}"] if str(value).startswith("-") else [f"--{name}", str(value)]
         elif value is not None:
             pairs.append(f"{name}={value}")
@@ -77,9 +88,9 @@ def _finished(folder: Path) -> Run | None:
         return None
     return run
 
-# %% ../../nbs/lib/reports/04_study.ipynb #7c1d9c80
-class Study:
-    """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
+# %% ../../nbs/lib/reports/04_study.ipynb #27e06c27
+class _Subject:
+    """One dataset with its base settings, and the commands that would supply what it lacks."""
 
     def __init__(
         self,
@@ -99,7 +110,6 @@ class Study:
         self.windows: list[Window] = windows_of(
             scored_videos(self.dataset, settings), settings, settings.evaluate_on
         )
-        self.method = given.get("method")  # One that the user wants beside ours.
         self._runs: dict[Settings, Run] = {}
 
     def command(self, **changes: Any) -> str:
@@ -129,6 +139,25 @@ class Study:
         if not self.dataset.has_pictures:
             why = "The dataset's folder has annotations but no features or videos (see docs/data.md)."
             raise Missing(why, self.command(features="FOLDER_OF_FEATURES"))
+
+# %% ../../nbs/lib/reports/04_study.ipynb #d0b31b6a
+class Study(_Subject):
+    """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
+
+    def methods(self, *, labelled: bool) -> dict[str, dict[str, Any]]:
+        """The changes that choose each method which does, or does not, use test labels; the user's too."""
+        kinds = METHODS | {self.settings.method: method_of(self.settings)}
+        needed = {*abilities_needed(self.settings)}
+        return {
+            name: {"method": name if name in METHODS else self.given.get("method", kind)}
+            for name, kind in kinds.items()
+            if kind.uses_test_labels == labelled and kind.answers >= needed
+        }
+
+    def load(self, run: Run) -> Method:
+        """The trained method of one of this study's runs."""
+        own = {name: self.settings.classes[name] for name in run.metrics["classes"]}
+        return load_method(run, self.settings.device, **own)
 
     @cached_property
     def _identity(self) -> list[str]:

@@ -95,12 +95,13 @@ def save_figure(figure: Figure, folder: Path, name: str) -> list[str]:
 def _narrowed(original: Figure) -> Figure:
     figure = copy.deepcopy(original)
     width, height = figure.get_size_inches()
-    first, *others = figure.axes
+    first = figure.axes[0]
     rows, columns = first.get_gridspec().get_geometry()  # type: ignore[union-attr]
-    if width > COLUMN and columns > rows and not first.get_shared_y_axes().joined(first, others[0]):
+    if width > COLUMN and columns > rows and not first.yaxis_inverted():
         grid = figure.add_gridspec(columns, rows)
         for number, axes in enumerate(figure.axes):
             axes.set_subplotspec(grid[number % columns, number // columns])
+            axes.tick_params(labelleft=True)
         height = columns * min(0.8 * height / rows, COLUMN / rows)
     for legend in figure.legends:
         legend.set_loc("outside lower center")
