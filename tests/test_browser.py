@@ -1,94 +1,97 @@
-"""Both widgets in a real JupyterLab, in headless Chromium.
+"""A new user's session in a real JupyterLab, in headless Chromium: one server, one page and one kernel.
 
 `pytest -s` prints the slider's latency. Set LAP_NB_SCREENSHOTS to a folder to keep pictures of the page.
 """
 
 import json
-import os
-import secrets
 import shutil
 import statistics
-import subprocess
-import sys
-import time
-from pathlib import Path
 
-import nbformat
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from browsing import NOTEBOOK, Lab, browser_page, server
+from playwright.sync_api import expect
 
-import lap_nb
+from lap_nb.problem.entries import GRAPHS
 
-CHROMIUM_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 AWKWARD = " <b>for</b> $5 or $6"
-PATIENCE = 120  # Seconds. Only a failure waits this long.
+CELLS = [
+    f"from lap_nb.problem.dataset import *\nDataset('d', (), (Video('v', {AWKWARD!r}, 'train', ()),))",
+    "lap_nb.run(dataset='demo', demo_videos=3, method='procedure', recogniser='truth', out=folder / 'd')\n"
+    "lap_nb.explore()",
+    "lap_nb.review_graphs('demo', out='graphs.json', demo_videos=3)",
+]
+WAITING_METHOD = """
+import pathlib, time, torch, lap_nb
+from lap_nb.core.progress import progress
+
+class Waiting(lap_nb.Method):
+    class Options(lap_nb.Options):
+        until: str = ""
+
+    def fit(self, data):
+        for _ in progress(range(5000), "Waiting"):
+            if pathlib.Path(self.options.until).exists():
+                break
+            time.sleep(0.2)
+
+    def plan(self, starts, goals):
+        return torch.zeros(len(starts), 3, dtype=torch.long)
+"""
 
 
-@pytest.fixture
-def page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-        page = browser.new_page(viewport={"width": 1250, "height": 1900})
-        page.set_default_timeout(1000 * PATIENCE)
-        expect.set_options(timeout=1000 * PATIENCE)
-        yield page
-        browser.close()
+def begin_the_tour(lab):
+    """Its first cells choose the `folder` for its runs. Their variables must not become run.ipynb's."""
+    lab.run_cell(1)
+    lab.run_cell(2)
 
 
-@pytest.fixture
-def lab(page, tmp_path):
-    """The address of `test.ipynb` in a private JupyterLab on loopback, which serves `tmp_path`."""
-    home, token = tmp_path / ".jupyter", secrets.token_hex(16)
-    home.mkdir()
-    folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
-    environment = os.environ | {name: str(home / name) for name in folders} | {"JUPYTER_TOKEN": token}
-    command = [
-        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
-        "--expose-app-in-browser",
-        "--LabApp.extension_manager=readonly",
-        "--LabApp.news_url=None",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--LanguageServerManager.autodetect=False",
-    ]
-    with (home / "log").open("w") as log:
-        server = subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=log, stderr=log)
-    try:
-        deadline = time.monotonic() + PATIENCE
-        while not (found := [path for path in home.rglob("jpserver-*.json") if path.stat().st_size]):
-            assert server.poll() is None and time.monotonic() < deadline, (home / "log").read_text()
-            time.sleep(0.1)
-        yield f"http://127.0.0.1:{json.loads(found[0].read_text())['port']}/lab/tree/test.ipynb?token={token}"
-    finally:
-        server.terminate()
-        try:
-            server.wait(20)
-        except subprocess.TimeoutExpired:
-            server.kill()
+def follow_the_tours_links(lab):
+    lab.page.evaluate(f"{NOTEBOOK}.content.scrollToItem({NOTEBOOK}.content.widgets.length - 1)")
+    lab.shown.locator("a[href*='docs/data.md']").last.click()
+    expect(lab.page.locator(".jp-MarkdownViewer h1")).to_be_visible()
+    lab.screenshot("docs")
+    lab.do("application:close")
 
 
-def screenshot(page, name):
-    if folder := os.environ.get("LAP_NB_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{name}.png"))
+def interrupt_a_run_and_run_all_again(lab, tiny):
+    (lab.checkout / "nbs/mine.py").write_text(WAITING_METHOD)
+    lab.open("nbs/run.ipynb")
+    data = {name: tiny[name] for name in ("dataset", "data", "cache")}
+    lab.set_parameters(**data, method="mine.py:Waiting", until="go", out="runs/own")
+    lab.start("notebook:run-all-cells")
+    expect(lab.shown.locator(".jp-OutputArea-output", has_text="Waiting: ")).to_contain_text("/5000")
+    lab.screenshot("progress")
+    lab.do("notebook:interrupt-kernel")
+    expect(lab.shown).to_contain_text("KeyboardInterrupt")
+    (lab.checkout / "nbs/go").touch()
+    lab.do("notebook:run-all-cells")
+    assert (lab.checkout / "nbs/runs/own/metrics.json").is_file()
 
 
-def run_notebook(page, address):
-    page.goto(address)
-    page.wait_for_function(
-        "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
-    )
-    page.evaluate("jupyterapp.shell.collapseLeft(); jupyterapp.commands.execute('notebook:run-all-cells')")
-    page.locator(".lap-plans-panel table, .jp-OutputArea-output:has-text('Traceback')").first.wait_for()
-    assert not page.locator(".jp-OutputArea-output:has-text('Traceback')").all_inner_texts()
+def train_and_save_a_clean_notebook(lab, tiny):
+    lab.set_parameters(**tiny | {"cache": "cache"}, out="runs/a")  # The line with `until` is gone.
+    lab.do("notebook:run-all-cells")
+    lab.screenshot("trained")
+    outputs = lab.saved_outputs("nbs/run.ipynb")
+    assert [out for out in outputs if out.get("name") == "stderr" or out.output_type == "error"] == []
+    saved = json.dumps(outputs)
+    assert "Training the planner on" in saved and "widget" not in saved and "it/s" not in saved
+
+
+def copy_with_faults(lab):
+    """Beside run `a`: `b` got every window right, and has hundreds of awkward names; `c` is damaged."""
+    runs = lab.checkout / "nbs/runs"
+    for name in ("b", "c"):
+        shutil.copytree(runs / "a", runs / name)
+    (runs / "c/predictions.jsonl").unlink()
+    records = [json.loads(line) for line in (runs / "a/predictions.jsonl").read_text().splitlines()]
+    for name, plan in (("a", lambda truth: truth[::-1]), ("b", lambda truth: truth)):
+        changed = [*records[:-2], *(r | {"plan": plan(r["truth"])} for r in records[-2:])]
+        (runs / name / "predictions.jsonl").write_text("\n".join(map(json.dumps, changed)))
+    actions = json.loads((runs / "b/actions.json").read_text())
+    for action in actions["actions"]:
+        action["name"] += AWKWARD
+    actions["actions"] += [{"name": f"fold sheet {n}", "task": "", "description": "fold"} for n in range(400)]
+    (runs / "b/actions.json").write_text(json.dumps(actions))
 
 
 def slider_latency(page, key, shown):
@@ -107,75 +110,128 @@ def slider_latency(page, key, shown):
     return page.evaluate("window.latency") / 1000
 
 
-def use_explorer(page):
-    plans, denoising = page.locator(".lap-plans-panel"), page.locator(".lap-denoising-panel")
-    expect(plans).to_contain_text("as saved")
-    expect(page.locator(".lap-start-captions-panel")).to_contain_text("NLL")
-    screenshot(page, "lap")
-
-    latencies = []
-    for window in range(1, 6):  # A new window each time, so that the planner is really called.
+def change_the_threshold(lab):
+    page, latencies = lab.page, []
+    for window in range(1, 4):  # A new window each time, so that the planner is really called.
         page.locator(".lap-next").click()
         expect(page.locator(".lap-window option:checked")).to_contain_text(f" {window}. ")
         latencies.append(slider_latency(page, "End", "with your changes"))
         expect(page.locator(".lap-goal-end-panel")).to_contain_text("✗ unknown")
         page.locator(".lap-reset").click()
-        expect(plans).to_contain_text("as saved")
+        expect(page.locator(".lap-plans-panel")).to_contain_text("as saved")
     print(f"\nSlider to new plan: median {statistics.median(latencies):.3f} s, most {max(latencies):.3f} s")
 
-    page.locator(".lap-goal select").select_option(label="warm toast" + AWKWARD)
-    expect(plans.locator("tr").nth(2).locator("td").last).to_contain_text("warm toast" + AWKWARD)
-    page.locator(".lap-sampler select").select_option(label="DDIM")
-    expect(denoising).to_contain_text("pass 10 of 10")
-    page.locator(".lap-step .noUi-handle").press("Home")
-    expect(denoising).to_contain_text("pass 1 of 10")
-    assert page.locator(".lap-panel b, .lap-panel mjx-container, .lap-panel .lap-error").count() == 0
-    screenshot(page, "override")
 
-    page.locator(".lap-run select").select_option(index=1)
-    expect(page.locator(".lap-flag")).to_have_text(["uses test labels", "synthetic data"])
-    expect(page.locator(".lap-panel img")).to_have_count(6)
-    page.wait_for_function("[...document.querySelectorAll('.lap-panel img')].every(i => i.naturalWidth)")
+def switch_runs_on_a_failure(lab):
+    page, window = lab.page, lab.page.locator(".lap-window option:checked")
     page.locator(".lap-failures input").check()
     expect(page.locator(".lap-window select")).not_to_contain_text("✓")
-    expect(plans).to_contain_text("✗")
-    screenshot(page, "demo")
+    page.locator(".lap-window select").select_option(index=page.locator(".lap-window option").count() - 1)
+    for run, shown in ((1, "✓ 7. "), (2, None), (0, "✗ 7. "), (1, "✓ 7. ")):
+        page.locator(".lap-run select").select_option(index=run)
+        if shown:
+            expect(window).to_contain_text(shown)
+        else:
+            expect(page.locator(".lap-error-panel")).to_contain_text("predictions.jsonl: cannot be read")
 
-    page.locator(".lap-run select").select_option(index=2)
-    expect(page.locator(".lap-error-panel")).to_contain_text("predictions.jsonl: cannot be read")
-    expect(plans).to_have_text("")
+
+def search_and_override(lab):
+    page, plans = lab.page, lab.page.locator(".lap-plans-panel")
+    expect(page.locator(".lap-goal option")).to_have_count(410)
+    page.locator(".lap-goal_search input").press_sequentially("slice")
+    expect(page.locator(".lap-goal option")).to_have_count(3)
+    page.locator(".lap-goal option", has_text="slice bread").click()
+    expect(plans).to_contain_text("The best plan has changed at step")
+    expect(plans.locator("tr").nth(3).locator("td").last).to_contain_text("slice bread" + AWKWARD)
+    page.locator(".lap-sampler select").select_option(label="DDIM")
+    expect(page.locator(".lap-denoising-panel")).to_contain_text("pass 10 of 10")
+    assert page.locator(".lap-panel b, .lap-panel mjx-container, .lap-panel .lap-error").count() == 0
+    lab.screenshot("override")
 
 
-def use_review(page, saved):
-    review = page.locator(".jp-Cell").nth(1)
+def ask_other_questions(lab):
+    page, plans = lab.page, lab.page.locator(".lap-plans-panel")
+    page.locator(".lap-failures input").uncheck()
+    page.locator(".lap-run select").select_option(index=4)
+    expect(page.locator(".lap-graph-panel svg")).to_be_visible()
+    page.wait_for_function("[...document.querySelectorAll('.lap-panel img')].filter(i => i.naturalWidth)[5]")
+    page.locator(".lap-horizon select").select_option(label="auto")
+    expect(plans).to_contain_text("4 steps")
+    lab.screenshot("length")
+    page.locator(".lap-window select").select_option(index=2)
+    page.locator(".lap-question select").select_option(label="What comes next")
+    expect(page.locator(".lap-start-end-panel")).to_contain_text("Done so far")
+    lab.screenshot("next")
+
+
+def first_graph(lab):
+    return GRAPHS.read(lab.checkout / "nbs/graphs.json")[0]
+
+
+def use_review(lab):
+    lab.do("notebook:clear-all-cell-outputs")
+    lab.run_cell(2)
+    review, answer = lab.shown, lab.shown.get_by_label("Answer")
+
+    def button(name):
+        return review.get_by_role("button", name=name, exact=True)
+
     review.get_by_placeholder("object", exact=True).last.fill("$5 <b>tea</b> $6")
-    expect(review).to_contain_text("1 unsaved")
     expect(review.locator("svg").filter(has_text="<b>tea</b>")).to_have_count(1)
-    screenshot(page, "review")
-    review.get_by_role("button", name="Approve").click()
-    expect(review).to_contain_text("1 of 15 approved; 0 unsaved")
-    graph = json.loads(saved.read_text())["graphs"][0]
-    assert graph["reviewed"] and graph["after"][-1][-1] == "$5 <b>tea</b> $6"
+    with lab.busy_kernel():
+        answer.select_text()
+        answer.press_sequentially("All of it.")
+        button("Save").click()
+    expect(review).to_contain_text("Saved to graphs.json")
+    assert (first_graph(lab)["answer"], first_graph(lab)["after"][-1][-1]) == (
+        "All of it.",
+        "$5 <b>tea</b> $6",
+    )
+
+    with GRAPHS.editing(lab.checkout / "nbs/graphs.json") as entries:
+        entries[0]["answer"] = "From another tab."
+    answer.fill("Mine.")
+    button("Save").dblclick(delay=60)
+    expect(button("Save")).to_be_disabled()
+    expect(review).to_contain_text("they wrote 'From another tab.' where you have 'Mine.'")
+    lab.screenshot("warning")
+    assert first_graph(lab)["answer"] == "From another tab."
+
+    button("I have checked").click()
+    button("Approve").dblclick(delay=60)
+    expect(review).to_contain_text("This action is unreviewed. 1 of 15 approved; 0 unsaved")
+    review.get_by_label("Action", exact=True).select_option(index=0)
+    expect(answer).to_have_value("Mine.")
+    button("Withdraw approval").click()
+    expect(review).to_contain_text("0 of 15 approved")
+    assert not any(entry["reviewed"] for entry in GRAPHS.read(lab.checkout / "nbs/graphs.json"))
+
+    answer.fill("Half a thou")
+    expect(review).to_contain_text("1 unsaved")
+    lab.do("notebook:clear-all-cell-outputs")
+    expect(answer).to_have_count(0)
+    lab.run_cell(2)  # A new tool, which has only the disk to go by.
+    expect(answer).to_have_value("Half a thou")
+    button("Discard edits").click()
+    expect(answer).to_have_value("Mine.")
+    lab.screenshot("review")
 
 
-def test_the_explorer_and_the_graph_review_in_jupyterlab(page, lab, tiny, tmp_path):
-    lap_nb.run(**tiny, out=tmp_path / "runs/a")
-    actions = json.loads((tmp_path / "runs/a/actions.json").read_text())
-    for action in actions["actions"]:
-        action["name"] += AWKWARD
-    (tmp_path / "runs/a/actions.json").write_text(json.dumps(actions))
-    lap_nb.run(dataset="demo", method="lookup", demo_videos=3, out=tmp_path / "runs/b")
-    shutil.copytree(tmp_path / "runs/b", tmp_path / "runs/c", ignore=shutil.ignore_patterns("*.jsonl"))
-    cells = [
-        "import lap_nb\nlap_nb.explore()",
-        "lap_nb.review_graphs('demo', out='graphs.json', demo_videos=3)",
-        f"from lap_nb.problem.dataset import *\nDataset('d', (), (Video('v', {AWKWARD!r}, 'train', ()),))",
-    ]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, tmp_path / "test.ipynb")
-
-    run_notebook(page, lab)
-    use_explorer(page)
-    use_review(page, tmp_path / "graphs.json")
-    expect(page.locator(".jp-Cell").nth(2).locator("td").first).to_have_text(AWKWARD.strip())
+def test_a_session_in_jupyterlab(tiny, tmp_path):
+    with browser_page() as page, server(tmp_path) as address:
+        lab = Lab(page, address, tmp_path)
+        begin_the_tour(lab)
+        follow_the_tours_links(lab)
+        interrupt_a_run_and_run_all_again(lab, tiny)
+        train_and_save_a_clean_notebook(lab, tiny)
+        copy_with_faults(lab)
+        lab.open("nbs/mine.ipynb", *CELLS)
+        lab.run_cell(0)
+        expect(lab.shown.locator("td").first).to_have_text(AWKWARD.strip())
+        lab.run_cell(1)
+        change_the_threshold(lab)
+        switch_runs_on_a_failure(lab)
+        search_and_override(lab)
+        ask_other_questions(lab)
+        use_review(lab)
+    assert (tmp_path / "nbs/runs/tour-fast/d/metrics.json").is_file(), "The run has to outlast its kernel"

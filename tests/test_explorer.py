@@ -9,9 +9,9 @@ import torch
 
 import lap_nb
 from lap_nb.explorer.footage import Footage
-from lap_nb.explorer.what_if import Question, WhatIf, saved_outcome
+from lap_nb.explorer.what_if import Question, WhatIf, _ask_again, saved_outcome
 from lap_nb.lap import captioner_stage, controls
-from lap_nb.runs import inference
+from lap_nb.runs import advisers
 from lap_nb.runs.catalogue import METHODS
 from lap_nb.video.decoding import read_frames
 
@@ -46,7 +46,7 @@ def copied(run, tmp_path, **settings):
 @pytest.mark.parametrize("method", [*WITH_DENOISER, "hsr", "probe", "lookup"])
 def test_every_method_can_be_explored_without_a_captioner(run_of, method, monkeypatch):
     run = run_of(method)
-    inference._load.cache_clear()
+    advisers._load.cache_clear()
     monkeypatch.setattr(captioner_stage, "build_captioner", lambda config: pytest.fail("GPT-2 was loaded"))
     explorer = lap_nb.explore(run)
     assert explorer.threshold.disabled == (method not in WITH_THRESHOLD)
@@ -162,6 +162,55 @@ def test_the_failure_filter(run_of, tmp_path):
     assert "no failures" in page(explorer, "plans") and not page(explorer, "start-end", "denoising")
     explorer.failures.value = False
     assert "as saved" in page(explorer, "plans")
+
+
+def shown_plan(explorer):
+    return explorer.what_if.outcome(explorer._asked()).best
+
+
+def test_one_procedure_run_is_asked_every_question(run_of):
+    run = run_of("procedure")
+    explorer = lap_nb.explore(run)
+    explorer.window.value = 1
+    assert "<svg" in page(explorer, "graph") and "as saved" in page(explorer, "plans")
+    explorer.horizon.value = 2
+    assert len(shown_plan(explorer)) == 2
+    explorer.horizon.value = "auto"
+    assert "3 steps" in page(explorer, "plans") and "4 steps" in page(explorer, "plans")
+    explorer.question.value = "next"
+    assert explorer.goal.disabled and page(explorer, "start-end").count("✓") == 1
+    explorer.horizon.value = 1
+    assert list(shown_plan(explorer)) == run.predictions[1]["truth"][:1]
+    explorer.window.value = 0
+    assert "nothing is done yet" in page(explorer, "plans") and not page(explorer, "graph")
+    explorer.reset.click()
+    assert "as saved" in page(explorer, "plans") and "lap-error" not in page(explorer)
+
+
+@pytest.mark.parametrize("settings", [{"question": "length"}, {"question": "next"}, {"give_task": True}])
+def test_a_run_of_a_wider_question_is_asked_again_as_it_was_scored(run_of, settings):
+    run = run_of("procedure", **settings)
+    explorer = lap_nb.explore(run)
+    explorer.previous.click()
+    record, questions = run.predictions[-1], explorer.what_if
+    assert "as saved" in page(explorer, "plans") and "lap-error" not in page(explorer)
+    assert ("Done so far" in page(explorer)) == (settings == {"question": "next"})
+    window = questions.footage.window(explorer.window.value)
+    again = _ask_again(questions.method, questions._observer(), window, explorer._asked())
+    assert again.plans == pytest.approx(saved_outcome(record).plans, abs=1e-4)
+    explorer.question.value = "ends"
+    explorer.goal.value = record["truth"][-2]
+    assert shown_plan(explorer)[-1] == record["truth"][-2]
+
+
+def test_a_run_without_the_window_does_not_lose_it(run_of):
+    explorer = lap_nb.explore(run_of("procedure", question="length"), run_of("procedure", question="next"))
+    explorer.previous.click()
+    chosen = explorer.window.label
+    explorer.run.index = 1
+    assert explorer.window.label != chosen
+    explorer.run.index = 0
+    assert explorer.window.label == chosen
 
 
 def test_a_search_narrows_the_ends_and_keeps_the_override(run_of):

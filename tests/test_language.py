@@ -146,9 +146,13 @@ def test_buttons_wait_until_a_warning_has_been_read(tmp_path):
     first.save()
     second.approve_button.click()
     second.boxes["question"].value = "Still warned?"
-    assert second.approve_button.disabled and second.save_button.disabled and second.warning.value
+    assert (
+        second.approve_button.disabled
+        and second.save_button.disabled
+        and "someone else" in second.status.value
+    )
     second.checked_button.click()
-    assert not second.approve_button.disabled and not second.warning.value
+    assert not second.approve_button.disabled and "someone else" not in second.status.value
 
 
 def test_typing_that_arrives_late_goes_to_its_own_action(tmp_path):

@@ -46,8 +46,8 @@ def _status(drafts: Drafts, index: int, news: str) -> str:
     totals = (
         f"This action is {state}. {approved} of {len(everything)} approved; {len(unsaved)} unsaved{named}."
     )
-    lines = [news, totals, *(f"Check: {problem}." for problem in drafts.problems(index))]
-    return without_maths("<br>".join(escape(line) for line in lines if line))
+    lines = [totals, *(f"Check: {problem}." for problem in drafts.problems(index))]
+    return without_maths(f"<b>{escape(news)}</b><br>" * bool(news) + "<br>".join(map(escape, lines)))
 
 # %% ../../nbs/lib/authoring/07_review.ipynb #e558fc80
 class GraphReview:
@@ -80,22 +80,22 @@ class GraphReview:
         sheet.approve_button.on_click(lambda button: self._save(index, approve=True))
         sheet.discard_button.on_click(lambda button: self._try(index, self.drafts.discard))
         sheet.withdraw_button.on_click(lambda button: self._try(index, self.drafts.withdraw))
+        sheet.checked_button.on_click(lambda button: self._try(index, lambda index: sheet.warn("")))
         return sheet
 
-    def _try(self, index: int, change: Callable[[int], None], success: str = "", failure: str = "") -> bool:
-        """Make a `change` to action `index`, show how things stand, and say whether it worked."""
+    def _try(self, index: int, change: Callable[[int], None], success: str = "", failure: str = "") -> None:
+        """Make a `change` to action `index`, and show how things stand."""
         sheet, problem = self._sheets[index], ""
         try:
             change(index)
         except LapError as error:
             problem = f"{failure}{error}"
             if isinstance(error, ChangedMeanwhile):
-                sheet.warn(without_maths(f"<b>{escape(problem)}</b>"))
+                sheet.warn(problem)
         sheet.fill(self.drafts.open(index))
         sheet.discard_button.disabled = not self.drafts.is_edited(index)
         sheet.withdraw_button.disabled = not self.drafts.is_approved(index)
-        self.status.value = _status(self.drafts, self.chooser.value, problem or success)
-        return not problem
+        self.status.value = _status(self.drafts, self.chooser.value, problem or sheet.warning or success)
 
     def _edit(self, index: int, texts: Form) -> None:
         self._try(index, partial(self.drafts.edit, texts=texts))

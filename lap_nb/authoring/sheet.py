@@ -66,7 +66,7 @@ class Sheet:
     def __init__(self, heading: str, on_edit: Callable[[Form], None]) -> None:
         self._on_edit = on_edit
         self._is_filling = False
-        self.panel, self.warning = widgets.HTML(heading), widgets.HTML()
+        self.panel = widgets.HTML(heading)
         self.pictures = {side: widgets.HTML() for side in SIDES}
         self.boxes = {name: _text_box(name) for name in to_form(None)}
         for name, box in self.boxes.items():
@@ -78,14 +78,12 @@ class Sheet:
         self.discard_button = _PatientButton("Discard edits", trip)
         self.withdraw_button = widgets.Button(description="Withdraw approval")
         self.checked_button = widgets.Button(description="I have checked", button_style="warning")
-        self.checked_button.on_click(lambda button: self.warn(""))
 
         editors = [_state_editor(side, self.pictures[side], self.boxes) for side in SIDES]
         states = widgets.HBox(editors, layout={"flex_flow": "row wrap"})
-        buttons = widgets.HBox(
-            [self.save_button, self.approve_button, self.discard_button, self.withdraw_button]
-        )
-        below = [self.boxes["question"], self.boxes["answer"], buttons, self.warning, self.checked_button]
+        saving = [self.save_button, self.approve_button]
+        buttons = widgets.HBox([*saving, self.discard_button, self.withdraw_button, self.checked_button])
+        below = [self.boxes["question"], self.boxes["answer"], buttons]
         self.widget = widgets.VBox([self.panel, states, *below, trip.widget])
         self.warn("")
 
@@ -93,11 +91,11 @@ class Sheet:
         if not self._is_filling:
             self._on_edit({name: change["new"]})
 
-    def warn(self, html: str) -> None:
-        """Show a warning that has to be acknowledged before any save, or take it away."""
-        self.warning.value = html
-        self.checked_button.layout.display = None if html else "none"
-        self.save_button.disabled = self.approve_button.disabled = bool(html)
+    def warn(self, warning: str) -> None:
+        """Hold back every save until `warning` has been acknowledged, which empties it."""
+        self.warning = warning
+        self.checked_button.layout.display = None if warning else "none"
+        self.save_button.disabled = self.approve_button.disabled = bool(warning)
 
     def fill(self, form: Form) -> None:
         """Put `form` in the boxes, and draw it."""

@@ -19,6 +19,7 @@ from .choosers import EndChooser, WindowChooser
 from .panels import action_labels, tag
 from .what_if import Outcome, Question, WhatIf
 from ..problem.method import Method
+from ..problem.questions import shows_truth
 from ..procedure.drawing import learned_graph
 from ..runs.run_folder import Run
 
@@ -126,6 +127,8 @@ def _reading(what_if: WhatIf, question: Question, outcome: Outcome, side: int) -
     record, action = what_if.run.predictions[question.window], outcome.ends[side]
     if question.overrides[side] is not None:
         return "Set by you", action
+    if shows_truth(what_if.settings):
+        return "Given", action
     if "recognised" not in record:
         return "In the best plan", outcome.best[-side] if outcome.best else action
     if "scores" not in record or action not in (record["recognised"][side], -1):

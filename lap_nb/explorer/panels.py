@@ -141,7 +141,7 @@ def _effect(best: Sequence[int], saved: Sequence[int], truth: Sequence[int]) -> 
         return "The best plan is now right."
     changed = [str(n) for n, (new, old) in enumerate(zip_longest(best, saved), 1) if new != old]
     was = ", and is no longer right" if list(saved) == list(truth) else ""
-    return f"The best plan has changed at step {', '.join(changed)}{was}."
+    return f"The best plan has changed at step{'s' * (len(changed) > 1)} {', '.join(changed)}{was}."
 
 
 def plans_panel(

@@ -24,9 +24,9 @@ from ..problem.prediction import Captions, as_prediction
 from ..problem.questions import LENGTHS
 from ..problem.training_data import make_observer, observe_ends
 from ..problem.windows import Window
+from ..runs.advisers import load_method
 from ..runs.asking import observe_so_far
 from ..runs.catalogue import method_of, needs_features
-from ..runs.inference import load_method
 from ..runs.presets import stored_settings
 from ..runs.run_folder import Run
 
@@ -101,7 +101,7 @@ def _ask_again(method: Method, observer: Observer, window: Window, question: Que
     tasks, horizon = [window.video.task], question.horizon
     if question.asks == "next":
         if window.first_step < 1:
-            raise LapError("this window", "starts its video, so nothing is done yet", "Choose a later one.")
+            raise LapError("this window", "starts its video, so nothing is done yet", "Press Next.")
         steps = horizon if isinstance(horizon, int) else len(window.steps)
         answer = method.plan_next(observe_so_far(observer, [window]), horizon=steps, tasks=tasks)
     else:

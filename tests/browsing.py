@@ -1,0 +1,154 @@
+"""A private JupyterLab on loopback, started as `make lab` starts it, and headless Chromium to drive it."""
+
+import json
+import os
+import re
+import secrets
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import nbformat
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+ROOT = Path(__file__).parents[1]
+CHROMIUM_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+PATIENCE = 120  # Seconds. Only a failure waits this long.
+NOTEBOOK = "jupyterapp.shell.currentWidget"
+KERNEL = f"{NOTEBOOK}?.sessionContext?.session?.kernel"
+
+
+@contextmanager
+def browser_page():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+        page = browser.new_page(viewport={"width": 1250, "height": 1400})
+        page.set_default_timeout(1000 * PATIENCE)
+        expect.set_options(timeout=1000 * PATIENCE)
+        yield page
+        browser.close()
+
+
+@contextmanager
+def server(checkout):
+    """The address that `make lab` would open, in a copy of the repository's pages in `checkout`."""
+    for name in ("docs", ".jupyter"):
+        shutil.copytree(ROOT / name, checkout / name)
+    (checkout / "nbs").mkdir(exist_ok=True)
+    for notebook in (ROOT / "nbs").glob("*.ipynb"):
+        shutil.copy(notebook, checkout / "nbs")
+    home, token = checkout / ".home", secrets.token_hex(16)
+    home.mkdir()
+    folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    environment = os.environ | {name: str(home / name) for name in folders} | {"JUPYTER_TOKEN": token}
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
+        "--expose-app-in-browser",
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LanguageServerManager.autodetect=False",
+        *shlex.split(re.search(r"jupyter lab (.*)", (ROOT / "Makefile").read_text())[1]),
+    ]
+    with (home / "log").open("w") as log:
+        process = subprocess.Popen(command, cwd=checkout, env=environment, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + PATIENCE
+        while not (found := [path for path in home.rglob("jpserver-*.json") if path.stat().st_size]):
+            assert process.poll() is None and time.monotonic() < deadline, (home / "log").read_text()
+            time.sleep(0.2)
+        about = json.loads(found[0].read_text())
+        tour = (checkout / "nbs/tour.ipynb").relative_to(checkout / about["root_dir"]).as_posix()
+        yield f"http://127.0.0.1:{about['port']}/lab/tree/{tour}?token={token}"
+    finally:
+        process.terminate()
+        try:
+            process.wait(20)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+class Lab:
+    """What a person does in JupyterLab. All notebooks share the tour's kernel, since imports are dear."""
+
+    def __init__(self, page, address, checkout):
+        self.page, self.checkout = page, checkout
+        page.goto(address)
+        self.wait_for_kernel()
+        page.evaluate("jupyterapp.shell.collapseLeft()")
+        self.kernel = page.evaluate(f"{KERNEL}.id")
+
+    @property
+    def shown(self):
+        """The document in front."""
+        return self.page.locator(f"#{self.page.evaluate(f'{NOTEBOOK}.id')}")
+
+    def wait_for_kernel(self):
+        self.page.wait_for_function(f"window.jupyterapp && {KERNEL}?.status === 'idle'", polling=200)
+
+    def start(self, command):
+        self.page.evaluate("name => { jupyterapp.commands.execute(name) }", command)
+
+    def do(self, command, **arguments):
+        self.page.evaluate(
+            "async given => { await jupyterapp.commands.execute(...given) }", [command, arguments]
+        )
+
+    def open(self, path, *sources):
+        """Open a notebook. With `sources`, it is first written with those cells."""
+        if sources:
+            notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in sources])
+            notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+            nbformat.write(notebook, self.checkout / path)
+        self.do("docmanager:open", path=path, kernel={"id": self.kernel})
+        self.wait_for_kernel()
+
+    def set_parameters(self, **values):
+        """Replace the values in the notebook's `parameters` cell."""
+        self.page.evaluate(
+            f"""lines => {{
+                const cells = {NOTEBOOK}.model.sharedModel.cells;
+                const cell = cells.find(c => c.metadata.tags?.includes('parameters'));
+                cell.original ??= cell.getSource();
+                cell.setSource([cell.original, ...lines].join('\\n'));
+            }}""",
+            [f"{name} = {value!r}" for name, value in values.items()],
+        )
+
+    def run_cell(self, index):
+        self.page.evaluate(f"{NOTEBOOK}.content.activeCellIndex = {index}")
+        self.do("notebook:run-cell")
+
+    @contextmanager
+    def busy_kernel(self):
+        """The kernel works on something else until the block ends."""
+        gate = self.checkout / secrets.token_hex(4)
+        code = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.1)"
+        self.page.evaluate(f"code => {{ {KERNEL}.requestExecute({{code, store_history: false}}) }}", code)
+        yield
+        gate.touch()
+
+    def saved_outputs(self, path):
+        self.do("docmanager:save")
+        return [
+            out for cell in nbformat.read(self.checkout / path, 4).cells for out in cell.get("outputs", ())
+        ]
+
+    def screenshot(self, name):
+        if folder := os.environ.get("LAP_NB_SCREENSHOTS"):
+            self.page.screenshot(path=Path(folder, f"{name}.png"))
