@@ -1,6 +1,5 @@
 """Run `lap-nb` in forked children, which can be killed and need not import torch again."""
 
-import functools
 import gc
 import multiprocessing
 import os
@@ -13,6 +12,7 @@ import torch
 from tiny import as_arguments
 
 from lap_nb.cli.main import main
+from lap_nb.core.code import _Trail
 from lap_nb.core.records import cached_records
 from lap_nb.lap import captioner_stage
 
@@ -69,11 +69,18 @@ def finish(out, options, prepare=lambda: None):
     return said
 
 
+def patch_unseen(owner, name, patched):
+    """Replace `owner.name` for good, without changing the keys of the stages that use it."""
+    owner = next(base for base in getattr(owner, "__mro__", [owner]) if name in vars(base))
+    original, describe = vars(owner)[name], _Trail._describe
+    _Trail._describe = lambda trail, value: describe(trail, original if value is patched else value)
+    setattr(owner, name, patched)
+
+
 def before_call(owner, name, action, *, count=1, when=lambda *arguments: True):
     """Do `action(*arguments)` before the `count`-th call of `owner.name` for which `when(*arguments)`."""
     original, calls = getattr(owner, name), []
 
-    @functools.wraps(original)  # Stages are keyed by their code, which must stay the same.
     def patched(*arguments, **options):
         if when(*arguments):
             calls.append(None)
@@ -81,14 +88,16 @@ def before_call(owner, name, action, *, count=1, when=lambda *arguments: True):
                 action(*arguments)
         return original(*arguments, **options)
 
-    setattr(owner, name, patched)
+    patch_unseen(owner, name, patched)
 
 
 def caption_in_fours():
     """Store captions four clips at a time, so that the tiny dataset has several blocks."""
-    captioner_stage.cached_records = functools.wraps(cached_records)(
-        lambda *arguments, **options: cached_records(*arguments, **options | {"block_size": 4})
-    )
+
+    def in_fours(*arguments, **options):
+        return cached_records(*arguments, **options | {"block_size": 4})
+
+    patch_unseen(captioner_stage, "cached_records", in_fours)
 
 
 def send(number):
