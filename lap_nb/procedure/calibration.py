@@ -21,14 +21,13 @@ def _rivals(
     planner: Planner, start: Tensor, goal: Tensor, contrast: Contrast | None, ends: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The terms (windows, pairs, 2) and log-prior (windows, pairs) of each true pair and its rivals."""
-    tables = [(task.ids, table) for name, task in planner.tasks.items() for table in planner.tables(name, 3)]
-    if not tables:
-        return torch.zeros(0, 1, 2), torch.zeros(0, 1)
-    pairs = torch.cat([ids[table.plans[:, 0, [0, -1]]] for ids, table in tables])
-    pairs, mass = merged(pairs, torch.cat([table.mass for _, table in tables]))
+    tables = [planner.table(name, 3) for name in planner.tasks]
+    pairs, mass = merged(
+        torch.cat([table.pairs for table in tables]), torch.cat([table.mass[:, 0] for table in tables])
+    )
     first, last = pairs.T
     terms, priors = [], []
-    for some in torch.arange(len(ends)).split(max(1, 2**22 // len(pairs))):
+    for some in torch.arange(len(ends)).split(max(1, 2**22 // max(1, len(pairs)))):
         alone = start[some[:, None], first] + goal[some[:, None], last]
         together = contrast(some, first, last) if contrast else torch.zeros_like(alone)
         is_true = (first == ends[some, :1]) & (last == ends[some, 1:])
@@ -44,6 +43,8 @@ def fit_weights(
 ) -> Tensor:
     """The weights of the scores and of `contrast`, from three-step windows with true `ends`."""
     terms, prior = _rivals(planner, start, goal, contrast, ends)
+    if not len(terms):
+        return torch.ones(2)
     possible = terms[:, 0, 0] > IMPOSSIBLE / 2  # No weight can help where the recogniser rules the truth out.
     terms, prior = terms[possible].double(), prior[possible]
 

@@ -31,7 +31,7 @@ def _pruned(rows: Tensor, weights: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """The best `width` distinct rows of each video, less those that are far behind."""
     rows, weights = merged(rows, weights)
     totals = rows[:, 0].bincount(weights)
-    kept = (ranks(rows[:, 0], weights) < width) & (weights > 1e-4 * totals[rows[:, 0]])
+    kept = (ranks(rows[:, 0], weights) < width) & (weights > 5e-4 * totals[rows[:, 0]])
     return rows[kept], weights[kept]
 
 # %% ../../nbs/4_procedure/details/04_following.ipynb #d2aeedf5
@@ -86,7 +86,7 @@ def carry_on(
         boundary = probability.shape[1] - 1
         if step:
             probability[rows[:, -1] == boundary] = (torch.arange(boundary + 1) == boundary).float()
-        rows, weights = _pruned(*_grown(rows, weights[:, None] * probability), 3 * BEAM)
+        rows, weights = _pruned(*_grown(rows, weights[:, None] * probability), 2 * BEAM)
     rows, weights = merged(torch.cat([rows[:, :1], rows[:, -horizon:]], 1), weights)
     rank, videos = ranks(rows[:, 0], weights), int(rows[:, 0].max()) + 1
     rows, weights, rank = (part[rank < keep] for part in (rows, weights, rank))

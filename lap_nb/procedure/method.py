@@ -20,12 +20,13 @@ from ..core.device import seeded
 from ..core.errors import LapError
 from ..core.files import write_document
 from ..core.weights import restore
-from ..datasets.written import dataset_procedures
+from ..datasets.written import dataset_procedures, written_places
 from ..problem.method import StagedMethod
 from ..problem.parts import learn, recall
 from ..problem.prediction import Prediction
 from ..problem.proposals import END
 from ..problem.recognisers import Recogniser, RecogniserOptions, Truth, evidence
+from ..problem.settings import CommonSettings
 from ..problem.stages import read_part, read_tensors, tensor_stage
 from ..problem.training_data import TrainingData, observe_ends
 from ..problem.windows import make_windows
@@ -156,6 +157,10 @@ class Procedure(StagedMethod):
     Options = ProcedureOptions
     answers = frozenset({"named", "horizon", "length", "task", "next", "unseen"})
     default_recogniser: ClassVar[type[Recogniser]] = DescribedPrototypes
+
+    @classmethod
+    def input_files(cls, settings: CommonSettings) -> list[str]:
+        return [*map(str, written_places(settings.dataset, settings.data))] if settings.data else []
 
     def stages(self, data: TrainingData) -> dict[str, Path]:
         parts = planner_stages(data, self.options) | learn(self.recogniser, data)

@@ -80,13 +80,13 @@ def teaches(task: Task) -> bool:
     return len(task.videos) >= (1 if task.steps else 2) and task.is_small
 
 
-def fit_network(tasks: Sequence[Task], seed: int, epochs: float = 4) -> nn.Sequential:
+def fit_network(tasks: Sequence[Task], seed: int) -> nn.Sequential:
     """The network, trained on each video of `tasks` with that video hidden from its statistics."""
     network = make_network()
     if not (tasks := [task for task in tasks if teaches(task)]):
         return network
     base, features, targets = _examples(tasks, seed)
-    steps = round(epochs * len(targets) / 128)
+    steps = min(700, 12 * len(targets) // 128)
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
     for step in range(steps):
         optimiser.param_groups[0]["lr"] = 0.01 * min((step + 1) / 40, 1 - step / steps)

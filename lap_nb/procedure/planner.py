@@ -21,7 +21,7 @@ from ..problem.proposals import END
 from .following import carry_on, follow
 from .prior import Prior, Tally
 from .rows import PAD, ranks
-from .tables import KEPT, Table
+from .tables import Table
 from .task import Task
 
 # %% ../../nbs/4_procedure/details/06_planner.ipynb #67121083
@@ -58,7 +58,7 @@ def _best_plans(table: Table, fit: Tensor, keep: int) -> tuple[Tensor, Tensor]:
     pairs = (fit + table.weights[:, 0].log()).topk(min(keep, fit.shape[1])).indices
     weights = (fit.gather(1, pairs)[..., None] + table.weights[pairs].log()).flatten(1)
     weights, best = (part[:, :keep] for part in weights.sort(descending=True, stable=True))
-    return table.plans[pairs.gather(1, best // KEPT), best % KEPT], weights
+    return table.plans[table.best[pairs].flatten(1).gather(1, best)], weights
 
 # %% ../../nbs/4_procedure/details/06_planner.ipynb #5335c4a5
 Contrast = Callable[[Tensor, Tensor, Tensor], Tensor]  # Queries, first and last actions, to (queries, pairs).
@@ -89,15 +89,18 @@ class Planner(Prior):
         """Plans from each `start` to its `goal`. `contrast` adds a score for the two ends together."""
         ends, tally = torch.stack([_relative(start), _relative(goal)], 1), Tally(len(start), keep)
         for name, queries in _contenders(self, ends.unbind(), tasks).items():
-            ids = self.tasks[name].ids
-            for table in self.tables(name, horizon):
-                first, last = ids[table.plans[:, 0, [0, -1]]].T
-                for some in queries.split(max(1, 2**22 // len(first))):
-                    fit = ends[some[:, None], 0, first].double() + ends[some[:, None], 1, last]
-                    fit += contrast(some, first, last) if contrast else 0
-                    tally.add_mass(some, name, table.plans.shape[2], (fit + table.mass.log()).logsumexp(1))
-                    plans, weights = _best_plans(table, fit, keep)
-                    tally.add_plans(some, ids[plans], weights)
+            table = self.table(name, horizon)
+            if not len(table.pairs):
+                continue
+            first, last = table.pairs.T
+            for some in queries.split(max(1, 2**22 // len(first))):
+                fit = ends[some[:, None], 0, first].double() + ends[some[:, None], 1, last]
+                fit += contrast(some, first, last) if contrast else 0
+                best = fit.amax(1, keepdim=True)
+                tally.add_mass(
+                    some, name, table.lengths, ((fit - best).exp() @ table.mass.double()).log() + best
+                )
+                tally.add_plans(some, *_best_plans(table, fit, keep))
         return tally.prediction(
             NO_PLAN, horizon[0] if isinstance(horizon, range) else horizon or 1, self.caution
         )
@@ -121,7 +124,7 @@ class Planner(Prior):
                 seen = [videos[query][:, task.ids[:-1]] for query in some]
                 rows, shares, evidence = follow(next_step, seen, horizon, segmented)
                 evidence += math.log(len(task.videos) + 1)
-                tally.add_mass(some, name, horizon, evidence)
+                tally.add_mass(some, name, [horizon], evidence[:, None])
                 for row in rows[ranks(rows[:, 0], shares) == 0]:
                     steps = task.ids[row[1:][row[1:] != PAD]]
                     accounts[some[row[0]]].append((float(evidence[row[0]]), steps[steps != END].tolist()))

@@ -8,7 +8,7 @@ __all__ = ['Prior', 'Tally']
 # %% ../../nbs/4_procedure/details/05_prior.ipynb #fe9da64f
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -36,28 +36,29 @@ class Prior:
             for name, task in tasks.items()
         }
         self._searches: dict[str, list[Search]] = defaultdict(list)
-        self._tables: dict[tuple[str, int, bool], Table] = {}
+        self._tables: dict[tuple[str, int | range | None], Table] = {}
 
     def _search(self, name: str, horizon: int) -> Search:
         task, network, found = self.tasks[name], self.networks[name], self._searches[name]
         if network is None:
-            plans, weights = counted(task, horizon)
-            return plans, weights, weights
+            return counted(task, horizon)
         while len(found) < horizon:
             found.append(extended(task, network, found[-1]) if found else first_steps(task))
         return found[horizon - 1]
 
-    def tables(self, name: str, horizon: int | range | None) -> Iterator[Table]:
-        """The task's table at each length that `horizon` allows and that has a plan."""
-        task, pad = self.tasks[name], self.pad and horizon is not None
-        if horizon is None:
-            horizon = range(2, max(map(len, [task.steps, *task.videos])) + 1)
-        for length in [horizon] if isinstance(horizon, int) else horizon:
-            if (key := (name, length, pad)) not in self._tables:
-                search = self._search(name, length)
-                self._tables[key] = tabulate(*(with_short_videos(task, search) if pad else search))
-            if len(self._tables[key].mass):
-                yield self._tables[key]
+    def table(self, name: str, horizon: int | range | None) -> Table:
+        """The task's plans of that many steps, of a number in that range, or of two or more."""
+        if (name, horizon) not in self._tables:
+            task = self.tasks[name]
+            every = range(2, max(2, *map(len, [task.steps, *task.videos])) + 1)
+            searches = [
+                self._search(name, length)
+                for length in ([horizon] if isinstance(horizon, int) else horizon or every)
+            ]
+            if self.pad and horizon:
+                searches = [with_short_videos(task, search) for search in searches]
+            self._tables[name, horizon] = tabulate(task, searches)
+        return self._tables[name, horizon]
 
     def transitions(self, name: str) -> dict[tuple[int, int], float]:
         """How often in a video each action follows another; `END` stands at both ends."""
@@ -78,9 +79,11 @@ class Tally:
         self.tasks: dict[str, Tensor] = defaultdict(self.nothing.clone)
         self.lengths: dict[int, Tensor] = defaultdict(self.nothing.clone)
 
-    def add_mass(self, queries: Tensor, task: str, length: int, mass: Tensor) -> None:
-        for totals in (self.tasks[task], self.lengths[length]):
-            totals[queries] = totals[queries].logaddexp(mass)
+    def add_mass(self, queries: Tensor, task: str, lengths: Sequence[int], mass: Tensor) -> None:
+        """Add the logarithm of all of a task's plans, `mass` (queries, lengths)."""
+        self.tasks[task][queries] = mass.logsumexp(1)
+        for length, column in zip(lengths, mass.T, strict=True):
+            self.lengths[length][queries] = self.lengths[length][queries].logaddexp(column)
 
     def add_plans(self, queries: Tensor, plans: Tensor, weights: Tensor) -> None:
         """Add `plans` (queries, ranks, steps), whose log-`weights` (queries, ranks) are best first."""
@@ -110,7 +113,7 @@ class Tally:
             found += zip(shares.tolist(), queries[rows].tolist(), plans[rows, ranks].tolist(), strict=True)
         candidates: list[dict[tuple[int, ...], float]] = [defaultdict(float) for _ in total]
         for share, query, plan in sorted(found, key=lambda entry: -entry[0]):
-            candidates[query][tuple(plan)] += math.exp(share)
+            candidates[query][tuple(step for step in plan if step != END)] += math.exp(share)
         proposals = rank_plans([plans or {(-1,) * horizon: 0.0} for plans in candidates], self.keep, horizon)
         proposals.probabilities.pow_(caution)
         return Prediction(

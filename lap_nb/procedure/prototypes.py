@@ -30,7 +30,7 @@ def whitening(noise: Tensor, shrinkage: float) -> Tensor:
 
 # %% ../../nbs/4_procedure/00_prototypes.ipynb #3f7c99c1
 def description_basis(texts: Sequence[str], embeddings: Tensor) -> Tensor:
-    """Rows (actions, at most 512) whose dot products say how alike two descriptions are, up to 1."""
+    """A row for each description, such that their dot products are the kernel."""
     bags = [sorted({*words(text)}) for text in texts]
     uses = Counter(word for bag in bags for word in bag)
     columns = {word: column for column, (word, _) in enumerate(uses.most_common(1500))}
@@ -41,11 +41,14 @@ def description_basis(texts: Sequence[str], embeddings: Tensor) -> Tensor:
             [len(texts) / uses[word] for word in known]
         ).log()
     both = torch.cat([functional.normalize(embeddings), functional.normalize(rarity)], 1) / 2**0.5
-    axes, sizes, _ = torch.linalg.svd(both, full_matrices=False)
-    return torch.as_tensor(axes * sizes)[:, :512]
+    landmarks = slice(None, None, len(texts) // 800 + 1)
+    cosines = both @ both[landmarks].T
+    kernel = 0.7 * cosines + 0.6 * cosines**2
+    sizes, axes = torch.linalg.eigh(kernel[landmarks])
+    return torch.as_tensor(kernel @ axes / sizes.clamp(min=1e-3).sqrt())
 
 # %% ../../nbs/4_procedure/00_prototypes.ipynb #f413a0d7
-OWN = 0.2  # The variance of what no description predicts, beside 1 for what they do.
+OWN = 0.2  # The variance of what no description predicts, beside 1.3 for what they do.
 
 
 def posterior(means: Tensor, counts: Tensor, basis: Tensor, noise: float) -> Tensor:

@@ -101,7 +101,9 @@ class MeanPrototypes(Staged, Recogniser):
     def familiarity(self, clips: Clips) -> Tensor:
         """A number for each clip that falls with its distance from the nearest prototype."""
         points = self._whitened(clips, "across")
-        return -(torch.cdist(points, self.across.flatten(0, 1)).amin(1).square() / points.shape[1]).log1p()
+        distance = torch.cdist(points, self.across.flatten(0, 1)).amin(1).square() / points.shape[1]
+        is_blank = (clips.features == 0).flatten(1).all(1)  # It has no direction, and so no distance.
+        return -distance.masked_fill(is_blank, 1e9).log1p()
 
     def contrast(self, starts: Clips, goals: Clips, weights: Tensor) -> Contrast:
         """The cosine between each query's change and each pair's, times the query's weight."""

@@ -7,50 +7,66 @@ __all__ = ['KEPT', 'Search', 'Table', 'tabulate', 'counted', 'filled_out', 'firs
 
 # %% ../../nbs/4_procedure/details/03_tables.ipynb #4833fcde
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..problem.proposals import END
 from .rows import PAD, distinct, merged, padded, ranks
 from .statistics import ORDER
 from .task import Task
 
-# %% ../../nbs/4_procedure/details/03_tables.ipynb #44f12dee
+# %% ../../nbs/4_procedure/details/03_tables.ipynb #00ac1a24
 KEPT = 8
+Search = tuple[Tensor, Tensor, Tensor]  # Distinct plans of one length, their weights and their mass.
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """`plans` (pairs, KEPT, horizon) and their `weights` (pairs, KEPT), best first; `mass` is (pairs,)."""
+    """For each of `pairs` (pairs, 2), its `best` rows of `plans` and their `weights`, both (pairs, KEPT).
 
-    plans: Tensor
+    `mass` (pairs, lengths) has a column for each of `lengths`. Actions are the dataset's ids.
+    """
+
+    pairs: Tensor
+    best: Tensor
     weights: Tensor
+    plans: Tensor
     mass: Tensor
+    lengths: list[int]
 
 
-def tabulate(plans: Tensor, weights: Tensor, mass: Tensor) -> Table:
-    """A table of distinct `plans` (plans, horizon), each of which stands for `mass` of its pair."""
-    pairs, pair = distinct(plans[:, [0, -1]])
-    rank = ranks(pair, weights)
+def tabulate(task: Task, searches: Sequence[Search]) -> Table:
+    """One table for the `searches`, in which shorter plans are padded with `END`."""
+    found, weights, mass = zip(*searches, strict=True)
+    lengths = [plans.shape[1] for plans in found]
+    pairs, pair = distinct(torch.cat([plans[:, [0, -1]] for plans in found]))
+    column = torch.repeat_interleave(torch.tensor([len(plans) for plans in found]))
+    rank = ranks(pair, torch.cat(weights))
     kept = rank < KEPT
     places = pair[kept], rank[kept]
+    plans = [functional.pad(task.ids[some], (0, max(lengths) - some.shape[1]), value=END) for some in found]
     return Table(
-        plans.new_zeros(len(pairs), KEPT, plans.shape[1]).index_put_(places, plans[kept]),
-        torch.zeros(len(pairs), KEPT).index_put_(places, weights[kept]),
-        torch.zeros(len(pairs)).index_add_(0, pair, mass),
+        task.ids[pairs],
+        pairs.new_zeros(len(pairs), KEPT).index_put_(places, torch.arange(int(kept.sum()))),
+        torch.zeros(len(pairs), KEPT).index_put_(places, torch.cat(weights)[kept]),
+        torch.cat(plans)[kept],
+        torch.zeros(len(pairs), len(lengths)).index_put_((pair, column), torch.cat(mass), accumulate=True),
+        lengths,
     )
 
 # %% ../../nbs/4_procedure/details/03_tables.ipynb #85d5c0d0
-def counted(task: Task, horizon: int) -> tuple[Tensor, Tensor]:
+def counted(task: Task, horizon: int) -> Search:
     """The task's windows in its own symbols, with how often each was seen."""
     windows: Counter[tuple[int, ...]] = Counter()
     for sequence, copies in Counter(map(tuple, task.videos or task.orders)).items():
         for first in range(len(sequence) - horizon + 1):
             windows[sequence[first : first + horizon]] += copies
     weights = torch.tensor([*windows.values()]) / (1.0 if task.videos else len(task.orders))
-    return torch.searchsorted(task.ids[:-1], padded([*windows], horizon)), weights
+    return torch.searchsorted(task.ids[:-1], padded([*windows], horizon)), weights, weights
 
 
 def filled_out(task: Task, horizon: int) -> Tensor:
@@ -59,9 +75,6 @@ def filled_out(task: Task, horizon: int) -> Tensor:
     return torch.searchsorted(task.ids[:-1], padded(short, horizon))
 
 # %% ../../nbs/4_procedure/details/03_tables.ipynb #3e980fc6
-Search = tuple[Tensor, Tensor, Tensor]  # Plans, weights and mass.
-
-
 def first_steps(task: Task) -> Search:
     """The plans of one step."""
     weights = task.filmed.totals.sum(0) + task.written.totals.sum(0) / max(1, len(task.written.sequences))
@@ -78,8 +91,9 @@ def extended(task: Task, network: nn.Module, search: Search) -> Search:
     mass = (mass[:, None] * probability).flatten().clamp(min=1e-30)
     pair = (plans[:, :1] * actions + torch.arange(actions)).flatten()
     rank = ranks(pair, weights)
-    # A pair that is hardly ever met keeps one plan, which is most of the saving.
-    kept = (rank == 0) | ((rank < KEPT) & (weights > 3e-4 * (len(task.videos) + 1)))
+    # Rare plans are kept only as the best of their pair, which is most of the saving.
+    rare = (3e-4 if plans.shape[1] < 6 else 1e-2) * (len(task.videos) + 1)
+    kept = (rank == 0) | ((rank < KEPT) & (weights > rare))
     dropped = torch.zeros(actions**2).index_add_(0, pair, mass * ~kept)
     mass = mass + (rank == 0) * dropped[pair]
     rows = kept.nonzero()[:, 0]
