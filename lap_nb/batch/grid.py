@@ -14,7 +14,6 @@ from typing import Any
 
 from ..core.cache import open_cache
 from ..core.errors import LapError
-from ..core.fingerprints import fingerprint
 from ..core.progress import say
 from ..datasets.registry import DATASETS
 from ..problem.settings import CommonSettings
@@ -22,6 +21,7 @@ from ..runs.catalogue import Settings
 from ..runs.joined import choose_classes, own_classes, used_options
 from ..runs.own_code import portable
 from ..runs.presets import read_config, resolve_settings
+from ..runs.saving import folder_name
 
 # %% ../../nbs/lib/batch/00_grid.ipynb #7b93bde3
 @dataclass(frozen=True)
@@ -42,13 +42,6 @@ def _data_for(dataset: str, data: object) -> str | None:
     return str(folder / dataset if is_parent else folder)
 
 # %% ../../nbs/lib/batch/00_grid.ipynb #974b03b7
-def _folder_name(settings: Settings, *, data_varies: bool) -> str:
-    spelt = {"dataset", "method", "horizon", "seed", "cache"} | (set() if data_varies else {"data"})
-    others = settings.model_dump(mode="json", exclude=spelt, exclude_defaults=True)
-    name = f"{settings.dataset}-{settings.method}-T{settings.horizon}-seed{settings.seed}"
-    return f"{name}-{fingerprint(others)[:8]}" if others else name
-
-
 def _axes(grid: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, list[Any]]:
     axes = {}
     for name, values in grid.items():
@@ -80,7 +73,7 @@ def expand_grid(
         parameters |= {
             slot: portable(named[slot], open_cache(settings.cache)) for slot in own_classes(settings)
         }
-        name = _folder_name(settings, data_varies=len(axes.get("data", ())) > 1)
+        name = folder_name(settings, data_varies=len(axes.get("data", ())) > 1)
         point = points.setdefault(name, Point(out / name, settings, parameters | {"out": str(out / name)}))
         if point.settings.classes != settings.classes:
             raise LapError(name, "would hold the runs of two classes with one name", "Rename one of them.")

@@ -48,10 +48,16 @@ def add_command(
     return parser
 
 
-def add_output(parser: ArgumentParser) -> None:
+def add_output(parser: ArgumentParser, *, required: bool = True) -> None:
     """`--out` and `--config`, for a command that starts runs."""
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings, which flags override")
-    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="where the results go")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        required=required,
+        help="where the results go" + ("" if required else " (default: under runs/)"),
+    )
 
 
 def add_device(parser: ArgumentParser) -> None:

@@ -45,7 +45,9 @@ def notebooks(arguments: Namespace) -> None:
 # %% ../../nbs/lib/cli/01_running.ipynb #0b21c92a
 def add_commands(parsers: Any) -> None:
     """Add these commands to `lap-nb`."""
-    add_output(add_command(parsers, run, "Train and score one method on one dataset.", [*FLAGS]))
+    add_output(
+        add_command(parsers, run, "Train and score one method on one dataset.", [*FLAGS]), required=False
+    )
     add_command(parsers, settings, "List every setting, or those that one method reads.", ["method"])
     parser = add_command(parsers, notebooks, "Copy the notebooks out to explore.")
     parser.add_argument("folder", type=Path, metavar="DIR")

@@ -30,7 +30,7 @@ from .joined import own_classes, used_options
 from .presets import ignored_options, read_config, resolve_settings
 from .provenance import describe_machine, files_fingerprint
 from .run_folder import Run
-from .saving import check_destination, reason_to_repeat, save_run
+from .saving import check_destination, folder_name, reason_to_repeat, save_run
 from .scoring import make_records, summarise
 
 # %% ../../nbs/lib/runs/06_runner.ipynb #75ad92b5
@@ -154,13 +154,14 @@ def run_settings(settings: Settings, folder: Path) -> Run:
     return Run(folder)
 
 
-def run(*, out: str | Path, config: str | Path | None = None, **settings: Any) -> Run:
-    """Train and score one method on one dataset, and save the run in the folder `out`.
+def run(*, out: str | Path | None = None, config: str | Path | None = None, **settings: Any) -> Run:
+    """Train and score one method on one dataset, and save the run in the folder `out`, or under `runs/`.
 
     `settings` are those that `lap-nb settings` lists, over any in the TOML file `config`. `method` and each
     part is a built-in name, `FILE.py:Class`, `module:Class` or the class itself.
     """
-    folder, resolved = Path(out).expanduser(), resolve_settings(settings, config)
+    resolved = resolve_settings(settings, config)
+    folder = Path("runs", folder_name(resolved)) if out is None else Path(out).expanduser()
     check_output(folder, config)
     if ignored := ignored_options(resolved, settings | (read_config(Path(config)) if config else {})):
         say(f"Warning: {resolved.method} ignores {', '.join(ignored)}. See `lap-nb settings --method`.")
