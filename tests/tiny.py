@@ -89,6 +89,8 @@ def tiny_options(folder):
         "planner_batch": 32,
         "planner_width": 32,
         "hsr_steps": 30,
+        "schema_steps": 60,
+        "vpn_steps": 60,
         "captions": 5,
     }
 

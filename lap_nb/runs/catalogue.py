@@ -11,9 +11,12 @@ from typing import Literal
 from pydantic import Field
 
 from ..baselines.counts import Counts
+from ..baselines.kepp import Kepp
 from ..baselines.lookup import Lookup
 from ..baselines.pdpp import Pdpp
 from ..baselines.probe import Probe, Regression
+from ..baselines.schema import SchemaMethod
+from ..baselines.viterbiplannet import ViterbiPlanNetMethod
 from ..core.errors import LapError, suggest
 from ..datasets.registry import DATASETS
 from ..hsr.method import HsrMethod, HsrOptions
@@ -40,6 +43,9 @@ METHODS: dict[str, type[Method]] = {
     "hsr": HsrMethod,
     "procedure": Procedure,
     "pdpp": Pdpp,
+    "schema": SchemaMethod,
+    "kepp": Kepp,
+    "viterbiplannet": ViterbiPlanNetMethod,
     "probe": Probe,
     "counts": Counts,
     "lookup": Lookup,
