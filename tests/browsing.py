@@ -37,7 +37,7 @@ def browser_page():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-        page = browser.new_page(viewport={"width": 1250, "height": 1400})
+        page = browser.new_page(viewport={"width": 1250, "height": 1400}, reduced_motion="reduce")
         page.set_default_timeout(1000 * PATIENCE)
         expect.set_options(timeout=1000 * PATIENCE)
         yield page
@@ -90,6 +90,9 @@ class Lab:
         self.page, self.checkout = page, checkout
         page.goto(address)
         self.wait_for_kernel()
+        page.add_style_tag(
+            content="* {animation: none !important; transition: none !important}"
+        )  # Saves CPU.
         page.evaluate("jupyterapp.shell.collapseLeft()")
         self.kernel = page.evaluate(f"{KERNEL}.id")
 
