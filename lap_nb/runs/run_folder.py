@@ -18,18 +18,18 @@ from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 from ..core.display import html_table
 from ..core.errors import LapError
 from ..core.files import read_document, read_text
-from ..problem.measures import LABELS
+from ..problem.measures import LABELS, METRICS
 from ..video.features import per_second, read_array, stated_rate
 
 # %% ../../nbs/lib/runs/03_run_folder.ipynb #b679fd0d
 def metric_rows(metrics: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Each metric's label, value and interval, as text."""
-    shown = [
-        (label, metrics[name], metrics["intervals"][name])
-        for name, label in LABELS.items()
-        if name in metrics
-    ]
-    return [(label, f"{value:.1f}", f"{low:.1f} to {high:.1f}") for label, value, (low, high) in shown]
+    rows = []
+    for name in (name for name in LABELS if name in metrics):
+        digits = METRICS[name].digits if name in METRICS else 1
+        value, low, high = (f"{figure:.{digits}f}" for figure in (metrics[name], *metrics["intervals"][name]))
+        rows.append((LABELS[name], value, f"{low} to {high}"))
+    return rows
 
 
 def metric_lines(metrics: dict[str, Any]) -> list[str]:
@@ -202,7 +202,10 @@ class Run:
 
     def _repr_html_(self) -> str:
         return html_table(
-            self.title, ["", "%", "95% interval"], metric_rows(self.metrics), " ".join(self._remarks())
+            self.title,
+            ["", "% unless stated", "95% interval"],
+            metric_rows(self.metrics),
+            " ".join(self._remarks()),
         )
 
 # %% ../../nbs/lib/runs/03_run_folder.ipynb #368555d1
