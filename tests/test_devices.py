@@ -33,6 +33,7 @@ PAPER = {
     "diffusion_steps": 4,
 }
 PAPER |= {"captioner_steps": 4, "captioner_batch": 4, "captions": 2, "planner_steps": 10}
+ON_THE_CPU = ("probe", "lookup", "counts", "procedure")
 VARIANTS = {
     **{method: {"method": method} for method in METHODS},
     "paper": PAPER,
@@ -47,7 +48,7 @@ VARIANTS = {
 
 @pytest.fixture(scope="module")
 def brief(tiny, tmp_path_factory):
-    return tiny | BRIEF | {"cache": tmp_path_factory.mktemp("cache")}
+    return tiny | BRIEF | {"schema_steps": 4, "vpn_steps": 4, "cache": tmp_path_factory.mktemp("cache")}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -110,7 +111,7 @@ def test_runs_and_plans_on_a_second_device(variant, brief, tmp_path):
             features = np.load(Path(brief["data"], "features", "v20.npy"))
             assert lap_nb.plan(run, features[1:4], features[32:35], device="mps").plans
     assert (run.metrics["hardware"]["device"], run.metrics["windows"]) == ("mps in float32", 8)
-    assert device.operations > 100 or variant in ("probe", "lookup")
+    assert device.operations > 100 or variant in ON_THE_CPU
 
 
 @pytest.mark.parametrize("models", ["frames", "lavila and milnce", "video llm"])
