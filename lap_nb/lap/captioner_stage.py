@@ -26,9 +26,11 @@ from ..core.records import cached_records
 from ..core.schedule import Schedule
 from ..core.training import memory_advice
 from ..core.weights import load_weights
+from .captioner import check_descriptions
 from .captions import Captioner, CaptionSampling, Forcing
-from .from_features import CaptionerConfig, FeatureCaptioner
+from .from_features import CaptionerConfig, FeatureCaptioner, check_decoder
 from .options import CaptionerOptions, SamplingOptions
+from .small import SmallCaptioner
 from ..problem.parts import Staged
 from ..problem.prediction import Captions
 from ..problem.recognisers import Recogniser
@@ -38,6 +40,9 @@ from ..problem.training_data import TrainingData
 from ..video.clips import Clips
 
 # %% ../../nbs/2_lap/details/17_captioner_stage.ipynb #d3cf792f
+_FROM_FEATURES = ("gated", "small")
+
+
 def _describe(settings: CommonSettings, clips: Clips) -> dict[str, Any]:
     chosen = CaptionerOptions.of(settings)
     kind, _, model = chosen.captioner.partition(":")
@@ -52,6 +57,16 @@ def _describe(settings: CommonSettings, clips: Clips) -> dict[str, Any]:
             "frames": chosen.captioner_frames,
             "lora_rank": chosen.lora_rank,
             "frame_size": chosen.captioner_frame_size,
+        }
+    elif kind == "small":
+        options = {
+            "rows": clips.features.shape[1],
+            "width": clips.features.shape[2],
+            "decoder_width": chosen.captioner_width,
+            "tokenizer": chosen.decoder,
+            "gate_every": chosen.gate_every,
+            "noise": chosen.feature_noise,
+            "fork_weight": chosen.fork_weight,
         }
     else:
         rows, width = clips.features.shape[1:]
@@ -78,6 +93,8 @@ def build_captioner(config: Mapping[str, Any]) -> Captioner:
             from lap_nb.lap.vlm import load_vlm
 
             return load_vlm(config["model"], config["descriptions"], seed=config["seed"], **config["options"])
+        if config["kind"] == "small":
+            return SmallCaptioner(config["descriptions"], **config["options"])
         return FeatureCaptioner(CaptionerConfig(**config["options"]), config["descriptions"])
 
 # %% ../../nbs/2_lap/details/17_captioner_stage.ipynb #047ac28f
@@ -135,7 +152,7 @@ class TrainedCaptioner:
             else:
                 # By the weights too: on a GPU, training again does not give quite the same ones.
                 inputs = [self.folder.name, self.folder / "weights.safetensors", options]
-                size = self.hardware.block(128) if self.config["kind"] == "gated" else 4
+                size = self.hardware.block(128) if self.config["kind"] in _FROM_FEATURES else 4
                 keys = distinct.keys()
                 found = cached_records(
                     self.cache,
@@ -170,7 +187,7 @@ class TrainedCaptioner:
         found = self._each("likelihoods", None, clips, compute)
         return torch.from_numpy(np.stack([np.frombuffer(b64decode(row), "<f4") for row in found]))
 
-# %% ../../nbs/2_lap/details/17_captioner_stage.ipynb #c6b39f63
+# %% ../../nbs/2_lap/details/17_captioner_stage.ipynb #31b13569
 class CaptionRecogniser(Staged, Recogniser):
     """The trained `captioner`."""
 
@@ -178,7 +195,7 @@ class CaptionRecogniser(Staged, Recogniser):
 
     @classmethod
     def reads_features(cls, settings: CommonSettings) -> bool:
-        return CaptionerOptions.of(settings).captioner == "gated"
+        return CaptionerOptions.of(settings).captioner in _FROM_FEATURES
 
     def check_data(self, data: TrainingData) -> None:
         if not self.reads_features(self.settings) and not all(
@@ -188,6 +205,11 @@ class CaptionRecogniser(Staged, Recogniser):
             raise LapError(
                 f"captioner {self.options.captioner!r}", cause, "Add the videos as docs/data.md says."
             )
+        if self.options.captioner == "gated":
+            check_decoder(self.options.decoder)
+        if not self.options.captioner.startswith("hub:"):
+            keeps_states = self.options.captioner == "gated" and not self.options.gate_every
+            check_descriptions(data.descriptions, self.options.decoder, keeps_states=keeps_states)
 
     def stages(self, data: TrainingData) -> dict[str, Path]:
         return {"captioner": captioner_stage(data)}

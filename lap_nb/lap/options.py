@@ -21,6 +21,12 @@ from ..problem.settings import Amount, Count, Model, Options, Rate, Share, Slot,
 from ..problem.text_encoders import TextOptions
 
 # %% ../../nbs/2_lap/details/22_options.ipynb #80c481d1
+_SMALL_RECIPE = {
+    "captioner_steps": 800, "captioner_epochs": None, "captioner_batch": 32, "captioner_lr": 2e-3,
+    "gate_every": 1, "feature_noise": 0.5, "fork_weight": 3.0,
+}  # fmt: skip
+
+
 class _Decay(Options):
     decay: Literal["cosine", "none"] = Field(
         "cosine", description="`none` is Appendix A's plain AdamW, for both models."
@@ -29,11 +35,14 @@ class _Decay(Options):
 
 class CaptionerOptions(_Decay):
     captioner: Model = Field(
-        "gated", pattern="^(gated|(lavila|hub):.+)$", description="`gated`, `lavila:FILE` or `hub:NAME`."
+        "gated",
+        pattern="^(gated|small|(lavila|hub):.+)$",
+        description="`gated`, `small`, `lavila:FILE` or `hub:NAME`.",
     )
     decoder: Model = Field(
-        "distilbert/distilgpt2", description="The gated captioner's GPT-2; LaViLa's tokenizer."
+        "distilbert/distilgpt2", description="The gated captioner's GPT-2; the others' tokenizer."
     )
+    captioner_width: Count = Field(64, multiple_of=8, description="The small captioner's hidden size.")
     gate_every: Whole = Field(
         CaptionerConfig.gate_every,
         description="A gated block before every n-th layer; 0 is one after the last.",
@@ -47,7 +56,9 @@ class CaptionerOptions(_Decay):
     teacher_end: Share = Field(
         Forcing.teacher_end, description="The chance of teacher forcing at the last step."
     )
-    adversarial_weight: Amount = Field(Forcing.adversarial_weight, description="w in Eq. 3.")
+    adversarial_weight: float = Field(
+        Forcing.adversarial_weight, description="w in Eq. 3; below 0 it has the printed sign."
+    )
     free_running: Literal["descriptions", "anywhere"] = Field(
         Forcing.free_running, description="Where it may wander."
     )
@@ -70,8 +81,18 @@ class CaptionerOptions(_Decay):
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        values, kind = super().defaults(given), str(given.get("captioner", "gated")).partition(":")[0]
-        if kind != "gated":
+        values = super().defaults(given)
+        if given.get("preset") == "small-paper":
+            values |= paper_values(None)[0] | {
+                "captioner": "small",
+                "gate_every": 1,
+                "decay": "cosine",
+                "shards": 1,
+            }
+        kind = str(given.get("captioner", values.get("captioner", "gated"))).partition(":")[0]
+        if kind == "small":
+            values |= _SMALL_RECIPE
+        if kind in ("lavila", "hub"):
             values |= {
                 "captioner_batch": 8,
                 "captioner_epochs": 3,
@@ -83,7 +104,7 @@ class CaptionerOptions(_Decay):
                 values |= {"captioner_steps": 10, "captioner_batch": 2, "captioner_frames": 1, "captions": 2}
         if given.get("preset") == "paper":
             values |= paper_values(given.get("dataset"))[0] | {"gate_every": 1, "feature_noise": 0}
-            values["shards"] = 1 if kind == "gated" else 3
+            values["shards"] = 3 if kind in ("lavila", "hub") else 1
         if kind == "hub":
             values |= {"forcing": "teacher", "captioner_frame_size": given.get("frame_size", 0)}
         if "captioner_epochs" in given:
@@ -108,6 +129,9 @@ class RougeOptions(SamplingOptions):
 
 
 class ThresholdOptions(RougeOptions):
+    matching: Literal["best", "consensus"] = Field(
+        "best", description="Score an action by its best caption, or by the mean of all."
+    )
     threshold: Amount = Field(0.5, description="The least ROUGE that recognises an action.")
     below_threshold: Literal["unknown", "random"] = Field("unknown", description="What a missed end becomes.")
 

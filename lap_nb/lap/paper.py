@@ -6,6 +6,7 @@
 __all__ = ['paper_values', 'paper_swaps']
 
 # %% ../../nbs/2_lap/details/21_paper.ipynb #f29c63ff
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..problem.settings import CommonSettings
@@ -42,22 +43,62 @@ def paper_values(dataset: object) -> tuple[dict[str, Any], dict[str, Any]]:
         zip(_PAPER_SCHEDULE_NAMES, _PAPER_SCHEDULES[str(name)], strict=True)
     )
 
-# %% ../../nbs/2_lap/details/21_paper.ipynb #c361f836
+# %% ../../nbs/2_lap/details/21_paper.ipynb #84d48d48
+_PAPER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "protocol": {
+        "question": "ends", "give_task": False, "unseen_fold": None, "unseen_videos": 0, "train_videos": None,
+        "evaluate_on": "test", "vocabulary": 105, "split_file": None, "short_videos": "pad",
+        "observation": "kepp",
+    },
+    "from_features": {"gate_every": 1, "feature_noise": 0},
+    "from_frames": {"captioner_frames": 4},
+    "captions": {"temperature": 0.7, "top_p": 0.95, "planner_input": "truth"},
+    "matching": {"matching": "best", "rouge_order": 1, "threshold": 0.5, "below_threshold": "unknown"},
+    "frame_encoder": {"frames_per_glimpse": 3, "frame_size": 0},
+    "text_encoder": {"descriptions": "elaborated"},
+}  # fmt: skip
+_READ_ONLY_BY = {"captions": "captions", "rouge_measure": "matching", "fix_ends": "text_encoder"}
+
+
+def _wanted(dataset: str, parts: Collection[str]) -> dict[str, Any]:
+    captioner, planner = paper_values(dataset)
+    groups = {"captioner": captioner, "planner": planner} | _PAPER_DEFAULTS
+    wanted = {name: value for part in groups if part in parts for name, value in groups[part].items()}
+    return {name: value for name, value in wanted.items() if _READ_ONLY_BY.get(name, "protocol") in parts}
+
+# %% ../../nbs/2_lap/details/21_paper.ipynb #183ee3fa
+def _standing(values: Mapping[str, Any], parts: Collection[str]) -> list[str]:
+    professor = "captioner" in parts and values["forcing"] == "professor"
+    narrator = "captioner" in parts and values["captioner"].startswith("lavila:")
+    applies = {
+        "wording: our descriptions instead of the paper's, which are not published": "text_encoder" in parts,
+        "adversarial sign: the captioner fools the discriminator, where Eq. 3 as printed helps it": (
+            professor and values["adversarial_weight"] > 0
+        ),
+        "scheduled sampling: a coin for each clip instead of each batch": professor,
+        "narrator: trained on centre crops without dropout, where LaViLa has random crops and 0.1": narrator,
+        "conditions: centred and scaled, where Eq. 4 has them as they are": "planner" in parts,
+    }
+    return [swap for swap, holds in applies.items() if holds]
+
+
 def paper_swaps(settings: CommonSettings, parts: tuple[str, ...]) -> list[str]:
-    """How the `captioner`, `text_encoder`, `features` and `planner` among `parts` differ from the paper's."""
-    swaps, (captioner, planner) = [], paper_values(settings.dataset)
-    values = dict(settings)
-    if "captioner" in parts and not values["captioner"].startswith("lavila:"):
-        ours = f"gated {values['decoder']}" if values["captioner"] == "gated" else values["captioner"]
-        swaps.append(f"captioner: {ours} instead of LaViLa's narrator")
+    """How the `parts` of a run, such as its `captioner` and `planner`, differ from the paper's."""
+    values, swaps, used = dict(settings), [], {"protocol", *parts}
+    if "captioner" in parts:
+        name = values["captioner"]
+        used.add("from_frames" if ":" in name else "from_features")
+        if not name.startswith("lavila:"):
+            ours = f"gated {values['decoder']}" if name == "gated" else name
+            swaps.append(f"captioner: {ours} instead of LaViLa's narrator")
     if "text_encoder" in parts and not values["text_encoder"].startswith("milnce:"):
         swaps.append(f"text_encoder: {values['text_encoder']} instead of MIL-NCE's")
     if "frame_encoder" in parts and not settings.frame_encoder.startswith("milnce:"):
         swaps.append(f"frame_encoder: {settings.frame_encoder} instead of MIL-NCE's S3D")
     if "planner" in parts and settings.dataset not in _PAPER_SCHEDULES:
         swaps.append(f"schedules: the paper has none for {settings.dataset}, so it is compared with NIV's")
-    wanted = (captioner if "captioner" in parts else {}) | (planner if "planner" in parts else {})
-    for name, value in wanted.items():
-        if (ours := values[name]) != value:
+    for name, value in _wanted(settings.dataset, used).items():
+        ours = abs(values[name]) if name == "adversarial_weight" else values[name]
+        if ours != value:
             swaps.append(f"{name}: {'automatic' if ours is None else ours} instead of {value}")
-    return swaps
+    return swaps + _standing(values, parts)

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core.errors import LapError
+from ..core.processes import current_team
 from ..core.schedule import Schedule
 from ..core.weights import load_weights
 from .denoiser import Denoiser
@@ -66,8 +67,10 @@ def _own_denoiser(settings: CommonSettings) -> tuple[type[Denoiser] | None, Any]
 
 
 def check_planner(settings: CommonSettings) -> None:
-    """Refuse a sampler that the denoiser cannot serve, before the denoiser is trained."""
+    """Refuse what the planner cannot do, before anything is trained."""
     options, (own, _) = PlannerOptions.of(settings), _own_denoiser(settings)
+    if (options.planner_batch or current_team().size) < current_team().size:
+        raise LapError("setting 'planner_batch'", "is below the number of processes", "Raise it.")
     if options.sampler == "beam" and not (issubclass(own, MlpDenoiser) if own else options.denoiser == "mlp"):
         raise LapError(
             "setting 'sampler'", f"cannot be 'beam' for the denoiser {options.denoiser}", "Use ddim or ddpm."
@@ -96,7 +99,7 @@ def planner_stage(
         Planner(config, own, options).fit(starts, goals, plans, schedule, data.hardware, folder, tasks)
 
     inputs = [config, schedule, starts, goals, plans, tasks] + ([options.model_dump()] if own else [])
-    return trained_stage(data, "planner", asdict(config), inputs, fit)
+    return trained_stage(data, "planner", asdict(config), inputs, fit, code=[own] if own else [])
 
 
 def load_planner(folder: Path, settings: CommonSettings | None = None) -> Planner:

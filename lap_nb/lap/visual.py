@@ -42,7 +42,7 @@ class LapVisual(DiffusionPlanning):
     paper_parts = ("frame_encoder", "planner")
 
     def stages(self, data: TrainingData) -> dict[str, Path]:
-        start, goal = visual_pairs(*data.ends()).unbind(1)
+        start, goal = (clips.features.flatten(1) for clips in data.ends())
         return {"planner": planner_stage(data, start, goal, visual=True)}
 
     def load(self, parts: dict[str, Path]) -> None:
