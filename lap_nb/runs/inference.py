@@ -84,11 +84,9 @@ def _between(
 
 # %% ../../nbs/lib/runs/07_inference.ipynb #9891db12
 def _ends(prediction: Prediction) -> list[int]:
-    """What the two ends were taken for. Where a whole procedure was weighed, its best plan knows best."""
+    """What the two ends were taken for: by the method's own account, or else by its best plan."""
     best = next(iter(prediction.proposals.ranked(0))) or (-1,)
-    if prediction.ends is None or (prediction.tasks and _odds(prediction) > 1 and -1 not in prediction.ends):
-        return [best[0], best[-1]]
-    return prediction.ends[0].tolist()
+    return [best[0], best[-1]] if prediction.ends is None else prediction.ends[0].tolist()
 
 
 def _odds(prediction: Prediction) -> float:
