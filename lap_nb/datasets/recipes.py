@@ -107,9 +107,9 @@ def _listed(task: list[_Section], path: Path) -> list[Block]:
             cause = f"has lists at {lines}, which could be one task, two tasks, or not both steps"
             raise LapError(path, cause, 'Put "Steps:" above the steps, or give each task a "# heading".')
     for part in lists:
-        for before, item in pairwise(part.items):
-            if (item.number or 0) < (before.number or 0):
-                cause = f"step {item.number} follows step {before.number}, so the order is unclear"
+        for last, item in pairwise(part.items):
+            if (item.number or 0) < (last.number or 0):
+                cause = f"step {item.number} follows step {last.number}, so the order is unclear"
                 remedy = 'Renumber the steps or, if another task starts here, give it a "# heading".'
                 raise LapError(f"{path}, line {item.line}", cause, remedy)
     return [item for part in lists for item in part.items]
@@ -159,7 +159,8 @@ def find_steps(text: str, path: Path) -> list[tuple[str, list[str], list[str]]]:
     """Each task's name, steps and notes on what was passed over. `path` names an untitled task."""
     tasks = _tasks(_sections(outline(text)))
     has_lists = any(part.items and not part.is_aside for task in tasks for part in task)
-    found, passed = [], []
+    found = []
+    passed: list[str] = []  # Notes on what lies between the tasks.
     for task in tasks:
         loose = [part for part in task if part.role == "steps" or not (has_lists or part.is_aside)]
         loose = [part for part in loose if part.role == "steps"] or loose

@@ -52,7 +52,7 @@ class Graph:
     def svg(self) -> str:
         """The picture, as the text of an SVG file."""
         taken = list(pairwise(self.plan))
-        spans = [later - earlier for earlier, later, *_ in [*self.edges, *taken]]
+        spans = [edge[1] - edge[0] for edge in self.edges] + [later - earlier for earlier, later in taken]
         x = _reach(max([1, *spans]))
         left = x + 8 + max([_RADIUS, *(0.8 * _reach(span) for span in spans if span <= 0)])
         labels = [

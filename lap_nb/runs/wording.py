@@ -50,7 +50,8 @@ def nearest_actions(text: str, actions: tuple[Action, ...], among: Sequence[int]
         return dict.fromkeys(exact, 1.0)
     vectors, by_chance = _meanings(actions)
     similar = vectors[among] @ embed_texts([text])[0]
-    bar = max(_FLOOR, by_chance[:, among].amax(1).quantile(0.95), similar.max() - _CLOSE)
+    chance = float(by_chance[:, among].amax(1).quantile(0.95))
+    bar = max(_FLOOR, chance, float(similar.max()) - _CLOSE)
     return {among[place]: float(similar[place]) for place in torch.nonzero(similar >= bar)[:, 0].tolist()}
 
 # %% ../../nbs/lib/runs/20_wording.ipynb #7c6f8f51
