@@ -1,0 +1,116 @@
+"""The procedure model on data that is scarce, odd or large."""
+
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import lap_nb
+from lap_nb.procedure.model import fit_network
+from lap_nb.procedure.planner import Planner
+from lap_nb.procedure.task import Task
+from lap_nb.runs.advisers import load_method
+from lap_nb.video.clips import Clips
+
+SNACK = "# snack\n1. slice bread\n2. warm toast\n3. spread jam\n4. stir cup\n"
+
+
+def named(actions, size):
+    return torch.eye(size)[actions].log()
+
+
+def run(tiny, out, **changes):
+    return lap_nb.run(out=out, **tiny | {"method": "procedure"} | changes)
+
+
+def test_one_training_serves_every_question(tiny, tmp_path):
+    cache = tmp_path / "cache"
+    questions = [
+        {"horizon": 2},
+        {"question": "length"},
+        {"question": "next", "horizon": 1},
+        {"give_task": True},
+    ]
+    for number, question in enumerate(questions):
+        assert run(tiny, tmp_path / str(number), cache=cache, **question).metrics["sr"] >= 40
+    assert [len(list(cache.glob(f"{stage}/*/stage.json"))) for stage in ("network", "centres")] == [1, 1]
+
+
+def test_a_held_out_task_changes_nothing_that_is_learned(tiny, tmp_path):
+    data = shutil.copytree(tiny["data"], tmp_path / "data")
+    (data / "procedures.md").write_text(SNACK)
+    before = run(tiny, tmp_path / "before", data=data, unseen_fold=1)
+    for number in range(1, 20, 2):  # The snack's training and validation videos.
+        path = data / "features" / f"v{number:02}.npy"
+        np.save(path, np.load(path)[::-1])
+    rows = (data / "steps.csv").read_text().splitlines()
+    (data / "steps.csv").write_text(
+        "\n".join(row for row in rows if not row.startswith("v01,snack,train,warm"))
+    )
+    after = run(tiny, tmp_path / "after", data=data, unseen_fold=1)
+    learned = [
+        {path.relative_to(one.folder): path.read_bytes() for path in one.folder.glob("model/*/*")}
+        for one in (before, after)
+    ]
+    assert len(learned[0]) >= 8 and learned[0] == learned[1]
+    assert {action for record in after.predictions for action in record["plan"]} <= {4, 5, 6, 7}
+
+
+def test_editing_a_written_procedure_makes_a_finished_run_stale(tiny, tmp_path):
+    data = shutil.copytree(tiny["data"], tmp_path / "data")
+    (data / "procedures.md").write_text(SNACK)
+    run(tiny, tmp_path / "run", data=data, method="counts")
+    (data / "procedures.md").write_text(SNACK.replace("4. stir cup\n", ""))
+    with pytest.raises(lap_nb.LapError, match="run"):
+        run(tiny, tmp_path / "run", data=data, method="counts")
+
+
+def test_strange_features_are_unknown_and_real_ones_are_not(tiny, tmp_path):
+    result = run(tiny, tmp_path / "run")
+    real = torch.from_numpy(np.load(f"{tiny['data']}/features/v20.npy")[1:4])
+    noise = torch.randn(16, generator=torch.Generator().manual_seed(0)).expand(3, -1)
+    clips = Clips(torch.stack([real, noise, torch.zeros(3, 16)]), torch.zeros(3, dtype=torch.bool))
+    method = load_method(result, "cpu")
+    assert method.plan(clips, clips).ends[:, 0].tolist() == [0, -1, -1]
+    assert method.plan_next([clips], horizon=1, tasks=None).done == [[0, -1, -1]]
+    assert result.metrics["unknown_rate"] == 0
+
+
+def test_a_column_that_was_constant_in_training_is_ignored(tiny, tmp_path):
+    data = shutil.copytree(tiny["data"], tmp_path / "data")
+    for number, path in enumerate(sorted(data.glob("features/*.npy"))):
+        np.save(path, np.pad(np.load(path), ((0, 0), (0, 1)), constant_values=0.1 if number < 20 else 9))
+    metrics = run(tiny, tmp_path / "run", data=data).metrics
+    assert (metrics["start_accuracy"], metrics["unknown_rate"]) == (100, 0)
+
+
+@pytest.mark.parametrize("videos", [1, 2, 5])
+def test_with_few_videos_it_repeats_every_plan_that_counts_are_sure_of(videos):
+    chance = random.Random(videos)
+    orders = [chance.sample(range(first, first + 6), 6) for first in (0, 6)]
+    tasks = {str(number): Task([order] * videos) for number, order in enumerate(orders)}
+    torch.manual_seed(0)
+    planner = Planner(tasks, fit_network([*tasks.values()], seed=0))
+    truth = torch.tensor([order[first : first + 4] for order in orders for first in range(3)])
+    answer = planner.between(named(truth[:, 0], 12), named(truth[:, -1], 12), horizon=4)
+    assert torch.equal(answer.proposals.plans[:, 0], truth)
+
+
+def test_a_task_too_large_for_the_network_is_counted():
+    task = Task([list(range(first, first + 10)) for first in range(0, 3000, 10)])
+    planner = Planner({"": task}, fit_network([task], seed=0))
+    assert planner.networks == {"": None}
+    scores = torch.full((3, 3000), -1e4).index_put_(
+        (torch.arange(3), torch.tensor([20, 21, 23])), torch.tensor(0.0)
+    )
+    assert [*planner.between(scores[:1], scores[2:], horizon=None).proposals.ranked(0)][0] == (20, 21, 22, 23)
+    assert [*planner.after([scores[:2]], horizon=2).proposals.ranked(0)][0] == (22, 23)
+
+
+def test_a_step_that_is_written_twice_is_followed_both_times():
+    steps = [0, 1, 2, 1, 3]
+    planner = Planner({"": Task((), steps, [(0, 1), (1, 2), (2, 3), (3, 4)])})
+    answer = planner.after([named(steps[:done], 4) for done in range(1, 6)], horizon=1)
+    assert [[*answer.proposals.ranked(n)][0] for n in range(5)] == [(1,), (2,), (1,), (3,), ()]
