@@ -52,7 +52,8 @@ def follow(
     lengths = torch.tensor([len(video) for video in videos])
     likelihoods = (pad_sequence(list(videos)).double() * (1 if segmented else GLIMPSE)).exp() + 1e-12
     actions = likelihoods.shape[2]
-    rows = torch.full((2 * len(videos), 1 + ORDER + min(len(likelihoods), 256) + room), PAD)
+    steps = len(likelihoods) if segmented else min(len(likelihoods), 256)
+    rows = torch.full((2 * len(videos), 1 + ORDER + steps + room), PAD)
     rows[:, 0] = torch.arange(len(videos)).repeat(2)
     rows[: len(videos), -1] = actions
     weights = torch.cat([torch.full((len(videos),), 1 - MIDWAY), MIDWAY * (lengths > 0)]).double()

@@ -39,29 +39,28 @@ def training_glimpses(video: Video) -> list[Glimpse]:
         if shift == 0 or shift + 1 < step.end - step.start
     ]
 
-# %% ../../nbs/4_procedure/details/07_recogniser.ipynb #23747338
+# %% ../../nbs/4_procedure/details/07_recogniser.ipynb #ca67130a
 def _vectors(clips: Clips) -> Tensor:
     means = clips.features.mean(1)
     return functional.adaptive_avg_pool1d(means, min(1024, means.shape[1]))
 
 
 def _observed(data: TrainingData, videos: Sequence[Video]) -> dict[str, Tensor]:
-    parts = []
-    for first in range(0, len(videos), 64):
-        numbered = list(enumerate(videos[first : first + 64], first))
-        owners, glimpses = zip(
-            *((n, one) for n, video in numbered for one in training_glimpses(video)), strict=True
-        )
-        clips = data.observer.observe(glimpses)
-        actions = torch.tensor([glimpse.video.steps[glimpse.step].action for glimpse in glimpses])
-        parts.append((_vectors(clips), actions, torch.tensor(owners), clips.is_goal))
-    return dict(
-        zip(
-            ("features", "actions", "videos", "is_goal"),
-            map(torch.cat, zip(*parts, strict=True)),
-            strict=True,
-        )
-    )
+    owned = [(number, glimpse) for number, video in enumerate(videos) for glimpse in training_glimpses(video)]
+    if len(owned) > 100_000:
+        owned = [(number, glimpse) for number, glimpse in owned if not glimpse.shift]
+    owners, glimpses = zip(*owned, strict=True)
+    features, is_goal = [], []
+    for first in range(0, len(glimpses), 2048):
+        clips = data.observer.observe(glimpses[first : first + 2048])
+        features.append(_vectors(clips))
+        is_goal.append(clips.is_goal)
+    return {
+        "features": torch.cat(features),
+        "actions": torch.tensor([glimpse.video.steps[glimpse.step].action for glimpse in glimpses]),
+        "videos": torch.tensor(owners),
+        "is_goal": torch.cat(is_goal),
+    }
 
 
 def _fitted(features: Tensor, **labels: Tensor) -> dict[str, Tensor]:
@@ -88,6 +87,7 @@ class MeanPrototypes(Staged, Recogniser):
         self.tensors = read_tensors(parts["centres"])
         sides = torch.stack([self.tensors["starts"], self.tensors["goals"]])
         self.across, self.within = (sides @ self.tensors[name] for name in ("across", "within"))
+        self.directions = functional.normalize(self.across, dim=2)
 
     def _whitened(self, clips: Clips, name: str) -> Tensor:
         unit = functional.normalize(_vectors(clips) * self.tensors["varies"])
@@ -95,7 +95,7 @@ class MeanPrototypes(Staged, Recogniser):
 
     def scores(self, clips: Clips) -> Tensor:
         points = functional.normalize(self._whitened(clips, "across"))
-        as_start, as_goal = points @ functional.normalize(self.across, dim=2).mT
+        as_start, as_goal = points @ self.directions.mT
         return 20 * torch.where(clips.is_goal[:, None], as_goal, as_start)
 
     def familiarity(self, clips: Clips) -> Tensor:
