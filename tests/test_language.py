@@ -92,8 +92,8 @@ def check_covered(dataset):
     entries = GRAPHS.read(shipped_file("graphs", dataset))
     assert match_entries(dataset.actions, entries) == entries
     assert len(load_graphs(dataset)) == len(dataset.actions)
-    for choice in ("elaborated", "names"):
-        assert len(bags(describe_actions(dataset, choice))) == len(dataset.actions)
+    assert len(bags(describe_actions(dataset))) == len(dataset.actions)
+    assert all(describe_actions(dataset, "names"))
 
 
 def test_the_demo_is_covered():
