@@ -70,7 +70,8 @@ def follow(
             parts.append(
                 (going, (shares * STAY * ((1 - IDLE) * same + IDLE * seen.mean(1, keepdim=True)))[:, 0])
             )
-        rows, weights = _pruned(*map(torch.cat, zip(*parts, strict=True)), BEAM)
+        rows, weights = map(torch.cat, zip(*parts, strict=True))
+        rows, weights = _pruned(rows, weights, BEAM)
         totals = rows[:, 0].bincount(weights)
         weights = weights / totals[rows[:, 0]]
         evidence += totals.log()

@@ -93,6 +93,6 @@ def fit_network(tasks: Sequence[Task], seed: int) -> nn.Sequential:
         batch = torch.randint(len(targets), (128,))
         loss = functional.cross_entropy(base[batch] + network(features[batch])[..., 0], targets[batch])
         optimiser.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimiser.step()
     return network
