@@ -74,7 +74,7 @@ def test_glimpses_follow_the_published_rules_case_by_case(step, seconds, setting
     assert glimpse_rows(step, True, seconds, setting) == tuple(goal_rows)
 
 
-@pytest.mark.parametrize("horizon", [-1, 0, 2])
-def test_a_horizon_needs_a_middle(horizon):
-    with pytest.raises(LapError, match="3 or more"):
+@pytest.mark.parametrize("horizon", [-1, 0])
+def test_a_horizon_needs_a_step(horizon):
+    with pytest.raises(LapError, match="1 or more"):
         make_windows([], horizon)
