@@ -34,7 +34,7 @@ def _pruned(rows: Tensor, weights: Tensor, width: int) -> tuple[Tensor, Tensor]:
     kept = (ranks(rows[:, 0], weights) < width) & (weights > 5e-4 * totals[rows[:, 0]])
     return rows[kept], weights[kept]
 
-# %% ../../nbs/4_procedure/details/04_following.ipynb #d2aeedf5
+# %% ../../nbs/4_procedure/details/04_following.ipynb #35373c8a
 MIDWAY = 0.3
 SURPRISE = 0.03
 STAY = 0.9
@@ -43,7 +43,12 @@ GLIMPSE = 0.5
 
 
 def follow(
-    next_step: NextStep, videos: Sequence[Tensor], room: int, segmented: bool
+    next_step: NextStep,
+    videos: Sequence[Tensor],
+    room: int,
+    segmented: bool,
+    midway: float = MIDWAY,
+    surprise: float = SURPRISE,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Rows with `room` for more steps, their shares, and each video's log-likelihood.
 
@@ -56,13 +61,13 @@ def follow(
     rows = torch.full((2 * len(videos), 1 + ORDER + steps + room), PAD)
     rows[:, 0] = torch.arange(len(videos)).repeat(2)
     rows[: len(videos), -1] = actions
-    weights = torch.cat([torch.full((len(videos),), 1 - MIDWAY), MIDWAY * (lengths > 0)]).double()
+    weights = torch.cat([torch.full((len(videos),), 1 - midway), midway * (lengths > 0)]).double()
     evidence = torch.zeros(len(videos), dtype=torch.double)
     for clip, likelihood in enumerate(likelihoods):
         is_over = lengths[rows[:, 0]] <= clip
         going, shares = rows[~is_over], weights[~is_over, None]
         seen, last = likelihood[going[:, 0]], going[:, -1:]
-        expected = (1 - SURPRISE) * next_step(going[:, 1:])[:, :actions] + SURPRISE / actions
+        expected = (1 - surprise) * next_step(going[:, 1:])[:, :actions] + surprise / actions
         moves = shares * seen * torch.where(last == PAD, 1 / actions, expected)
         parts = [(rows[is_over], weights[is_over]), _grown(going, moves if segmented else moves * (1 - STAY))]
         if not segmented:

@@ -18,7 +18,7 @@ from ..core.errors import LapError, suggest
 from ..datasets.written import Written
 from ..problem.prediction import Prediction
 from ..problem.proposals import END
-from .following import carry_on, follow
+from .following import MIDWAY, SURPRISE, carry_on, follow
 from .prior import Prior, Tally
 from .rows import PAD, ranks
 from .tables import Table
@@ -67,6 +67,9 @@ NO_PLAN = math.log(1e-4)
 
 class Planner(Prior):
     """Answers questions from log-likelihoods (clips, actions), which may each be off by a constant."""
+
+    midway = MIDWAY
+    surprise = SURPRISE
 
     asked: Collection[str] = ()  # The only tasks to consider when none is given, if not all.
     caution = 1.0  # The power to which a plan's probability is raised.
@@ -122,7 +125,9 @@ class Planner(Prior):
             next_step = partial(task.next_step, network=self.networks[name])
             for some in queries.split(max(1, 2**16 // len(task.ids))):
                 seen = [videos[query][:, task.ids[:-1]] for query in some]
-                rows, shares, evidence = follow(next_step, seen, horizon, segmented)
+                rows, shares, evidence = follow(
+                    next_step, seen, horizon, segmented, self.midway, self.surprise
+                )
                 evidence += math.log(len(task.videos) + 1)
                 tally.add_mass(some, name, [horizon], evidence[:, None])
                 for row in rows[ranks(rows[:, 0], shares) == 0]:
