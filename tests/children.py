@@ -69,12 +69,12 @@ def finish(out, options, prepare=lambda: None):
     return said
 
 
-def patch_unseen(owner, name, patched):
-    """Replace `owner.name` for good, without changing the keys of the stages that use it."""
+def patch_unseen(owner, name, patched, put=setattr):
+    """Replace `owner.name` by `put`, without changing the keys of the stages that use it."""
     owner = next(base for base in getattr(owner, "__mro__", [owner]) if name in vars(base))
     original, describe = vars(owner)[name], _Trail._describe
-    _Trail._describe = lambda trail, value: describe(trail, original if value is patched else value)
-    setattr(owner, name, patched)
+    put(_Trail, "_describe", lambda trail, value: describe(trail, original if value is patched else value))
+    put(owner, name, patched)
 
 
 def before_call(owner, name, action, *, count=1, when=lambda *arguments: True):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from children import BRIEF
+from children import BRIEF, patch_unseen
 from filmed import write_filmed
 from pretend_device import DeviceError, PretendDevice
 from published_models import write_lavila, write_llava, write_milnce, write_tokenizer
@@ -205,7 +205,7 @@ def test_a_checkpoint_continues_on_the_device(brief, tmp_path, monkeypatch, caps
     with PretendDevice():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(training, "CHECKPOINT_SECONDS", 0)
-            patch.setattr(TrainingState, "advance", interrupted)
+            patch_unseen(TrainingState, "advance", interrupted, patch.setattr)
             lap_nb.run(out=tmp_path, **options)
         lap_nb.run(out=tmp_path, **options)
     assert "Resuming the planner at step 11 of 12" in capsys.readouterr().err
