@@ -185,7 +185,7 @@ def _task_plot(cells: Sequence[_Cell]) -> Figure:
 # %% ../../nbs/lib/reports/12_comparing.ipynb #671bf707
 def _line(cell: _Cell, against: str | None) -> dict[str, Any]:
     metrics = cell.pool.runs[0].metrics
-    line = {"row": cell.row, "column": cell.column, "task": cell.task}
+    line: dict[str, Any] = {"row": cell.row, "column": cell.column, "task": cell.task}
     line |= {name: metrics["settings"].get(name) for name in ("method", *ASKED)}
     line["unseen_folds"] = " ".join(str(fold) for fold in cell.pool.folds if fold is not None)
     line |= {name: metrics[name] for name in ("uses_test_labels", "synthetic")}
