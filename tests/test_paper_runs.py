@@ -45,6 +45,11 @@ def test_the_narrator_under_the_paper_preset(folder, tmp_path, capsys):
         "captions",
         "planner_steps",
         "planner_width",
+        "wording",
+        "adversarial sign",
+        "scheduled sampling",
+        "narrator",
+        "conditions",
     }
     assert "not the paper's exact configuration" in capsys.readouterr().err
     assert not (folder / "cache" / "frames").exists(), "The narrator reads pixels"

@@ -95,6 +95,7 @@ def test_time_counts_from_the_first_frame(tmp_path, suffix, codec):
     assert numbers(read_frames(path, [9.05, 0, 4.55])) == [90, 0, 45]
 
 
+@pytest.mark.skipif(not hasattr(av.VideoStream, "set_display_rotation"), reason="needs a newer PyAV to write")
 @pytest.mark.parametrize("degrees", [90, 180, -90])
 def test_phone_rotation_is_undone(tmp_path, degrees):
     frame = read_frames(write(tmp_path / "a.mov", "libx264", range(5), rotation=degrees), [0.1])[0]

@@ -126,7 +126,8 @@ def _timed_frames(stream: Any, times: Sequence[float]) -> Iterator[tuple[float, 
         stamp = frame.dts if in_decoding_order else frame.pts
         time = time + interval if stamp is None else float(stamp * stream.time_base) - origin
         if in_decoding_order and stamp is not None:
-            time -= stream.codec_context.reorder_depth * interval
+            decoder = stream.codec_context  # Older PyAV says only whether it reorders: at most a frame off.
+            time -= getattr(decoder, "reorder_depth", int(decoder.has_b_frames)) * interval
         yield time, frame
 
 
