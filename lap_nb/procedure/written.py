@@ -56,6 +56,8 @@ class Untrained(Procedure):
         self.procedures, self.steps = number_steps(procedures)
         self.actions = len(self.steps)
         self.planner = Planner.from_written(self.procedures)
+        self.planner.midway = 0.9
+        self.planner.surprise = 0.3
         self.recogniser = ImageText(settings, hardware, [step.name for step in self.steps])
         self.weights = torch.tensor([50.0, 0.0])
         self.bar = torch.tensor(0.0)

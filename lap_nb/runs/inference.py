@@ -34,7 +34,7 @@ _LONGEST = 64
 def _horizon(adviser: Adviser, asked: Horizon | str, shortest: int) -> int | None:
     settings = adviser.method.settings
     if asked is None:
-        is_auto = adviser.written or settings.question == "length"
+        is_auto = adviser.written or (settings.question == "length" and shortest > 1)
         return None if is_auto else max(settings.horizon, shortest)
     if asked == "auto":
         return None
@@ -186,9 +186,8 @@ def next_steps(
     sources = [so_far] if isinstance(so_far, str | Path | np.ndarray) else list(so_far)
     adviser.require("next", *["named"] * any(map(is_text, sources)))
     task = adviser.find_task(task)
-    steps = _horizon(adviser, horizon, shortest=1) or max(
-        [_LONGEST, *(len(w.steps) for w in adviser.written)]
-    )
+    to_the_end = max((len(written.steps) for written in adviser.written), default=32)
+    steps = _horizon(adviser, horizon, shortest=1) or to_the_end
     given, segmented = _so_far(adviser, sources, task)
     if -1 in given.named:
         done = [action for action in given.named if action is not None]
