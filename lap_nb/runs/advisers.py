@@ -31,7 +31,7 @@ from ..procedure.written import Untrained, written_graph
 from .catalogue import Settings, method_of, who_answers
 from .joined import own_classes
 from .presets import resolve_settings, stored_settings
-from .run_folder import Run, open_run
+from .run_folder import Run
 
 # %% ../../nbs/lib/runs/22_advisers.ipynb #98433667
 def load_method(run: Run, device: str = "auto", **classes: Any) -> Method:
@@ -141,8 +141,9 @@ def _from_written(path: Path, device: str, given: Mapping[str, Any]) -> Adviser:
 
 
 def _from_run(run: Run, device: str, classes: Mapping[str, Any]) -> Adviser:
+    method = copy(load_method(run, device, **classes))
     actions = tuple(Action(one["name"], one["task"], one["description"]) for one in run.actions)
-    return Adviser(run.folder, copy(load_method(run, device, **classes)), actions, run)
+    return Adviser(run.folder, method, actions, run)
 
 
 def open_adviser(source: Run | str | Path, top: int, device: str, given: Mapping[str, Any]) -> Adviser:
@@ -154,7 +155,7 @@ def open_adviser(source: Run | str | Path, top: int, device: str, given: Mapping
     elif _is_written(path := Path(source).expanduser()):
         adviser = _from_written(path, device, given)
     else:
-        adviser = _from_run(open_run(path), device, given)
+        adviser = _from_run(Run(path), device, given)  # `open_run` would read every prediction.
     settings = adviser.method.settings
     adviser.method.settings = settings.model_copy(update={"top_plans": max(top, settings.top_plans)})
     return adviser
