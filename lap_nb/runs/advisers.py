@@ -31,7 +31,7 @@ from ..procedure.written import Untrained, written_graph
 from .catalogue import Settings, method_of, who_answers
 from .joined import own_classes
 from .presets import resolve_settings, stored_settings
-from .run_folder import Run
+from .run_folder import Run, open_run
 
 # %% ../../nbs/lib/runs/22_advisers.ipynb #98433667
 def load_method(run: Run, device: str = "auto", **classes: Any) -> Method:
@@ -140,6 +140,12 @@ def _from_written(path: Path, device: str, given: Mapping[str, Any]) -> Adviser:
     return Adviser(path, copy(method), method.steps, written=method.procedures)
 
 
+@lru_cache(maxsize=2)
+def _opened(folder: Path, resolved: Path, changes: object) -> Run:
+    """Opening checks every prediction, which takes far longer than a question does."""
+    return open_run(folder)
+
+
 def _from_run(run: Run, device: str, classes: Mapping[str, Any]) -> Adviser:
     method = copy(load_method(run, device, **classes))
     actions = tuple(Action(one["name"], one["task"], one["description"]) for one in run.actions)
@@ -155,7 +161,10 @@ def open_adviser(source: Run | str | Path, top: int, device: str, given: Mapping
     elif _is_written(path := Path(source).expanduser()):
         adviser = _from_written(path, device, given)
     else:
-        adviser = _from_run(Run(path), device, given)  # `open_run` would read every prediction.
+        changes = tuple(
+            (file.stat().st_mtime_ns, file.stat().st_size) for file in sorted(path.glob("*.json*"))
+        )
+        adviser = _from_run(_opened(path, path.resolve(), changes), device, given)
     settings = adviser.method.settings
     adviser.method.settings = settings.model_copy(update={"top_plans": max(top, settings.top_plans)})
     return adviser
