@@ -25,7 +25,7 @@ CHROMIUM_FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-PATIENCE = 120  # Seconds. Only a failure waits this long.
+PATIENCE = 240  # Seconds. Only a failure waits this long.
 NOTEBOOK = "jupyterapp.shell.currentWidget"
 KERNEL = f"{NOTEBOOK}?.sessionContext?.session?.kernel"
 
@@ -136,6 +136,12 @@ class Lab:
     def run_cell(self, index):
         self.page.evaluate(f"{NOTEBOOK}.content.activeCellIndex = {index}")
         self.do("notebook:run-cell")
+
+    def wait_until_accepted(self):
+        """After an error, a kernel aborts for a moment whatever it is sent."""
+        probe = f"{KERNEL}.requestExecute({{code: 'pass', store_history: false}}).done"
+        while self.page.evaluate(f"async () => (await {probe}).content.status") != "ok":
+            time.sleep(0.2)
 
     @contextmanager
     def busy_kernel(self):

@@ -62,6 +62,7 @@ def interrupt_a_run_and_run_all_again(lab, tiny):
     lab.screenshot("progress")
     lab.do("notebook:interrupt-kernel")
     expect(lab.shown).to_contain_text("KeyboardInterrupt")
+    lab.wait_until_accepted()
     (lab.checkout / "nbs/go").touch()
     lab.do("notebook:run-all-cells")
     assert (lab.checkout / "nbs/runs/own/metrics.json").is_file()
