@@ -17,7 +17,7 @@ import numpy as np
 
 from ..core.errors import LapError
 from ..problem.prediction import Prediction, as_prediction
-from .advisers import Adviser, load_method, open_adviser  # noqa: F401
+from .advisers import Adviser, load_method, open_adviser  # noqa: F401, RUF100
 from .answers import Plans, RankedPlan
 from .givens import Given, is_text, look, read_given
 from .run_folder import Run
