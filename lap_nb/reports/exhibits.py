@@ -6,6 +6,7 @@
 __all__ = ['Shown', 'NothingToShow', 'Exhibit']
 
 # %% ../../nbs/lib/reports/05_exhibits.ipynb #4d6fb13e
+import re
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -54,6 +55,8 @@ def _warnings(study: Study, metrics: Sequence[Mapping[str, Any]]) -> list[str]:
     notes += [caveat for each in metrics for caveat in each["caveats"]]
     if flagged := sorted({each["settings"]["method"] for each in metrics if each["uses_test_labels"]}):
         notes.append(f"Uses test labels: {', '.join(flagged)}.")
+    if len({each["settings"].get("unseen_fold") for each in metrics}) > 1:  # The folds are pooled.
+        notes = [re.sub(r" of fold \d(; training videos of each: \d+)?", "", note) for note in notes]
     return notes
 
 
