@@ -45,7 +45,7 @@ def _fit_to_run(page: Page, what_if: WhatIf) -> None:
 def _fit_to_question(page: Page, what_if: WhatIf) -> None:
     answers, is_next = what_if.controls.kind.answers, page.question.value == "next"
     own = what_if.settings.horizon if is_next else what_if.horizon
-    horizons = ["auto"] if "length" in answers and not is_next else []
+    horizons: list[int | str] = ["auto"] if "length" in answers and not is_next else []
     horizons += range(1 if is_next else 2, 11) if "horizon" in answers else []
     horizons += [] if own in horizons else [own]
     wanted = page.horizon.value if page.horizon.value in horizons else own

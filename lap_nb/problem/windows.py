@@ -69,7 +69,8 @@ def make_windows(videos: Iterable[Video], horizon: int, short_videos: str = "pad
     return windows
 
 # %% ../../nbs/1_problem/01_windows.ipynb #9533c320
-OBSERVATION_SETTINGS = ("kepp", "pdpp")
+_SHIFTS = {"kepp": 1, "pdpp": 0}
+OBSERVATION_SETTINGS = tuple(_SHIFTS)
 
 
 def glimpse_rows(step: Step, is_goal: bool, seconds: int, setting: str = "kepp") -> tuple[int, int, int]:
@@ -80,7 +81,7 @@ def glimpse_rows(step: Step, is_goal: bool, seconds: int, setting: str = "kepp")
         )
     if seconds < 1:
         raise ValueError(f"A glimpse needs at least one row of features, not {seconds}")
-    shift = 1 if setting == "kepp" else 0
+    shift = _SHIFTS[setting]
     if is_goal:
         first = max(math.ceil(step.end), 2) - 2 + shift
     else:
