@@ -115,7 +115,10 @@ def test_each_process_captions_half_of_the_clips(options, tmp_path):
 def test_a_device_that_the_process_was_not_given_is_refused():
     team = Team(1, 2, SimpleNamespace(device=torch.device("cuda:1")))
     for device in map(torch.device, ("cpu", "cuda:0")):
-        with pytest.raises(lap_nb.LapError, match="is not the cuda:1"), team.pooled(torch.nn.Identity(), device):
+        with (
+            pytest.raises(lap_nb.LapError, match="is not the cuda:1"),
+            team.pooled(torch.nn.Identity(), device),
+        ):
             pass
 
 
