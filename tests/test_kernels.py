@@ -16,7 +16,7 @@ hub_kernels = pytest.importorskip("transformers.integrations.hub_kernels")
 
 @pytest.fixture
 def fetches(monkeypatch):
-    """What transformers tried to fetch. On a CPU only the attempt can be seen: there are no kernels for it."""
+    """What transformers tried to fetch. A CPU has no kernels, so only the attempt can be seen."""
     tried = []
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
