@@ -19,7 +19,7 @@ from functools import cache, cached_property, partial
 from importlib import import_module, resources
 from importlib.util import find_spec
 from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, get_args
 
 import numpy as np
@@ -56,6 +56,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
+@cache
 def _late_imports(code: CodeType) -> list[str]:
     if dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:
         return []
@@ -92,11 +93,11 @@ class _Trail:
 
     def _describe(self, value: Any) -> str:
         """`value` as text, after following whatever code it holds."""
-        if (parts := _contents(value)) is not None:
-            texts = [self._describe(part) for part in parts]
-            return str(sorted(texts) if isinstance(value, set | frozenset) else texts)
         if isinstance(value, _PLAIN):
             return repr(value).replace(_HOME, "")
+        if id(value) not in self._seen and (parts := _contents(value)) is not None:
+            texts = [self._describe(part) for part in parts]
+            return str(sorted(texts) if isinstance(value, set | frozenset) else texts)
         if isinstance(value, Tensor | np.ndarray | np.generic):
             return fingerprint(value)
         if id(value) not in self._seen:
@@ -154,9 +155,9 @@ def _contents(value: Any) -> list[Any] | None:
         return [value.func]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
-    if inspect.ismethod(value):
+    if isinstance(value, MethodType | staticmethod | classmethod):
         return [value.__func__]
-    if not isinstance(value, type | ModuleType) and inspect.getattr_static(value, "__wrapped__", None):
+    if callable(value) and not isinstance(value, type) and "__wrapped__" in getattr(value, "__dict__", ()):
         return [value.__wrapped__]
     return None
 
@@ -187,13 +188,14 @@ def _captured(function: FunctionType) -> dict[str, Any]:
     return found
 
 # %% ../../nbs/lib/core/19_code.ipynb #abb83748
-def _instructions(function: FunctionType) -> str:
+@cache
+def _instructions(whole: CodeType, docstring: str | None) -> str:
     def constant(value: Any) -> str:
-        if isinstance(value, CodeType) or value == function.__doc__:
+        if isinstance(value, CodeType) or value == docstring:
             return ""
         return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
 
-    parts = _nested(function.__code__)
+    parts = _nested(whole)
     return fingerprint(
         [(code.co_code.hex(), code.co_names, [*map(constant, code.co_consts)]) for code in parts]
     )
@@ -202,7 +204,8 @@ def _instructions(function: FunctionType) -> str:
 def code_digest(roots: Iterable[Any]) -> str:
     """A digest of all the code that the functions and classes `roots` lead to."""
     trail = _Trail(roots)
-    return fingerprint(sorted({*map(_instructions, trail.functions)}), sorted(trail.values))
+    bodies = {(f.__qualname__, _instructions(f.__code__, f.__doc__)) for f in trail.functions}
+    return fingerprint(sorted(bodies), sorted(trail.values))
 
 # %% ../../nbs/lib/core/19_code.ipynb #f83365d0
 def source_digest(roots: Iterable[Any]) -> str:
