@@ -120,35 +120,15 @@ class GatedCaptioner(Captioner):
         hardware: Hardware = CPU,
         folder: Path | None = None,
     ) -> None:
-        with seeded(schedule.seed, "discriminator"):
-            trainer = CaptionerTrainer(self, forcing, schedule.steps)
-
-        with feeding(clips, schedule, folder) as batch:
-
-            def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
-                return trainer(batch(indices, step), actions[indices].tolist(), step)
-
-            train(trainer, loss, len(clips), schedule, name="captioner", hardware=hardware, folder=folder)
-        if folder and current_team().leads:
-            save_weights(self, folder)  # The discriminator has done its work.
-
-    def _contexts(self, clips: Clips, hardware: Hardware, label: str) -> Iterator[tuple[int, Context]]:
-        self.to(hardware.device).eval()
-        # Between the layers no prefix is shared among clips, so a larger decoder takes fewer at once.
-        fitting = min(64, max(1, 100_000 // (self.decoder.depth * self.decoder.width)))
-        size = hardware.block(64) if self.decoder.text_only else fitting
-        for indices in progress(torch.arange(len(clips)).split(size), label):
-            yield len(indices), self.decoder.context(self.reader(clips[indices]))
+        _fine_tune(self, clips, actions, schedule, forcing, hardware, folder)
 
     @torch.no_grad()
     def caption(self, clips: Clips, sampling: CaptionSampling, hardware: Hardware = CPU) -> Captions:
         noise, texts, nll = sampling_noise(sampling, max(map(len, self.targets))), [], []
         with hardware.autocast():
-            for count, context in self._contexts(clips, hardware, "Captioning"):
-                same_noise = noise[:, None].expand(-1, count, -1)
-                written, scores = write_captions(
-                    self.prefixes(), context, same_noise, sampling, self.boundary
-                )
+            for count, context in _contexts(self, clips, hardware, "Captioning"):
+                shared = noise[:, None].expand(-1, count, -1)
+                written, scores = write_captions(self.prefixes(), context, shared, sampling, self.boundary)
                 decoded = {tokens: self.text(tokens) for tokens in set(map(tuple, written))}
                 texts += [decoded[tuple(tokens)] for tokens in written]
                 nll.append(scores)
@@ -157,13 +137,45 @@ class GatedCaptioner(Captioner):
 
     def text(self, tokens: Sequence[int]) -> str:
         """The words that the decoder's `tokens` spell."""
-        return self.tokenizer.decode(
-            [self.token_ids[token] for token in tokens], skip_special_tokens=True
-        ).strip()
+        ids = [self.token_ids[token] for token in tokens]
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
     @torch.no_grad()
     def log_likelihoods(self, clips: Clips, hardware: Hardware = CPU) -> Tensor:
         with hardware.autocast():
-            contexts = self._contexts(clips, hardware, "Scoring descriptions")
+            contexts = _contexts(self, clips, hardware, "Scoring descriptions")
             rows = [action_probabilities(self.prefixes(), c, self.tree, self.boundary) for _, c in contexts]
         return torch.cat(rows).clamp(min=1e-12).log()
+
+# %% ../../nbs/2_lap/details/08_captioner.ipynb #f5757dbf
+def _fine_tune(
+    captioner: GatedCaptioner,
+    clips: Clips,
+    actions: Tensor,
+    schedule: Schedule,
+    forcing: Forcing,
+    hardware: Hardware,
+    folder: Path | None,
+) -> None:
+    with seeded(schedule.seed, "discriminator"):
+        trainer = CaptionerTrainer(captioner, forcing, schedule.steps)
+
+    with feeding(clips, schedule, folder) as batch:
+
+        def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
+            return trainer(batch(indices, step), actions[indices].tolist(), step)
+
+        train(trainer, loss, len(clips), schedule, name="captioner", hardware=hardware, folder=folder)
+    if folder and current_team().leads:
+        save_weights(captioner, folder)  # The discriminator has done its work.
+
+
+def _contexts(
+    captioner: GatedCaptioner, clips: Clips, hardware: Hardware, label: str
+) -> Iterator[tuple[int, Context]]:
+    captioner.to(hardware.device).eval()
+    # Between the layers no prefix is shared among clips, so a larger decoder takes fewer at once.
+    fitting = min(64, max(1, 100_000 // (captioner.decoder.depth * captioner.decoder.width)))
+    size = hardware.block(64) if captioner.decoder.text_only else fitting
+    for indices in progress(torch.arange(len(clips)).split(size), label):
+        yield len(indices), captioner.decoder.context(captioner.reader(clips[indices]))

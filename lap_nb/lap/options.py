@@ -20,13 +20,45 @@ from .planner_config import PlannerConfig, Sampling
 from ..problem.settings import Amount, Count, Model, Options, Rate, Share, Slot, Whole
 from ..problem.text_encoders import TextOptions
 
-# %% ../../nbs/2_lap/details/22_options.ipynb #80c481d1
+# %% ../../nbs/2_lap/details/22_options.ipynb #14e80a4b
 _SMALL_RECIPE = {
     "captioner_steps": 800, "captioner_epochs": None, "captioner_batch": 32, "captioner_lr": 2e-3,
     "gate_every": 1, "feature_noise": 0.5, "fork_weight": 3.0,
 }  # fmt: skip
 
 
+def _captioner_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    if given.get("preset") == "small-paper":
+        values |= paper_values(None)[0] | {
+            "captioner": "small",
+            "gate_every": 1,
+            "decay": "cosine",
+            "shards": 1,
+        }
+    kind = str(given.get("captioner", values.get("captioner", "gated"))).partition(":")[0]
+    if kind == "small":
+        values |= _SMALL_RECIPE
+    if kind in ("lavila", "hub"):
+        values |= {
+            "captioner_batch": 8,
+            "captioner_epochs": 3,
+            "captioner_lr": 4e-5 if kind == "lavila" else 5e-4,
+        }
+    if given.get("preset") == "smoke":
+        values |= {"captioner_steps": 20, "captioner_batch": 16, "captions": 4}
+        if kind == "hub":
+            values |= {"captioner_steps": 10, "captioner_batch": 2, "captioner_frames": 1, "captions": 2}
+    if given.get("preset") == "paper":
+        values |= paper_values(given.get("dataset"))[0] | {"gate_every": 1, "feature_noise": 0}
+        values["shards"] = 3 if kind in ("lavila", "hub") else 1
+    if kind == "hub":
+        values |= {"forcing": "teacher", "captioner_frame_size": given.get("frame_size", 0)}
+    if "captioner_epochs" in given:
+        values["captioner_steps"] = None
+    return values
+
+# %% ../../nbs/2_lap/details/22_options.ipynb #80c481d1
 class _Decay(Options):
     decay: Literal["cosine", "none"] = Field(
         "cosine", description="`none` is Appendix A's plain AdamW, for both models."
@@ -81,35 +113,7 @@ class CaptionerOptions(_Decay):
 
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        values = super().defaults(given)
-        if given.get("preset") == "small-paper":
-            values |= paper_values(None)[0] | {
-                "captioner": "small",
-                "gate_every": 1,
-                "decay": "cosine",
-                "shards": 1,
-            }
-        kind = str(given.get("captioner", values.get("captioner", "gated"))).partition(":")[0]
-        if kind == "small":
-            values |= _SMALL_RECIPE
-        if kind in ("lavila", "hub"):
-            values |= {
-                "captioner_batch": 8,
-                "captioner_epochs": 3,
-                "captioner_lr": 4e-5 if kind == "lavila" else 5e-4,
-            }
-        if given.get("preset") == "smoke":
-            values |= {"captioner_steps": 20, "captioner_batch": 16, "captions": 4}
-            if kind == "hub":
-                values |= {"captioner_steps": 10, "captioner_batch": 2, "captioner_frames": 1, "captions": 2}
-        if given.get("preset") == "paper":
-            values |= paper_values(given.get("dataset"))[0] | {"gate_every": 1, "feature_noise": 0}
-            values["shards"] = 3 if kind in ("lavila", "hub") else 1
-        if kind == "hub":
-            values |= {"forcing": "teacher", "captioner_frame_size": given.get("frame_size", 0)}
-        if "captioner_epochs" in given:
-            values["captioner_steps"] = None
-        return values
+        return super().defaults(given) | _captioner_defaults(given)
 
 # %% ../../nbs/2_lap/details/22_options.ipynb #cefa0d5e
 class SamplingOptions(Options):
