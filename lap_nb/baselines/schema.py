@@ -71,7 +71,7 @@ class BankLayer(nn.Module):
         tokens = self.norms[0](tokens + self.dropout(conferred))
         consulted, _ = self.consult(tokens.flatten(0, 1)[None], memory, memory, need_weights=False)
         tokens = self.norms[1](tokens + self.dropout(consulted.reshape(tokens.shape)))
-        return self.norms[2](tokens + self.dropout(self.think(tokens)))  # type: ignore[no-any-return]
+        return self.norms[2](tokens + self.dropout(self.think(tokens)))
 
 # %% ../../nbs/5_baselines/03_schema.ipynb #1cd640d6
 class Schema(StateNetwork):
@@ -116,7 +116,7 @@ class Schema(StateNetwork):
         tokens = tokens + self.positions + self.task_embedding(tasks)[:, None]
         for layer in self.action_decoder:
             tokens = layer(tokens, memory.flatten(0, 1)[None])
-        return self.head(tokens[:, 1::2]).float()  # type: ignore[no-any-return]
+        return self.head(tokens[:, 1::2]).float()
 
     def forward(self, pairs: Tensor) -> Tensor:
         ends, sentences, task_logits = self.encoder(self.standardised(pairs))
