@@ -7,6 +7,7 @@ __all__ = ['SHIFTS', 'training_glimpses', 'MeanPrototypes', 'DescribedPrototypes
 
 # %% ../../nbs/4_procedure/details/07_recogniser.ipynb #53f09460
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -110,9 +111,14 @@ class MeanPrototypes(Staged, Recogniser):
         changes = functional.normalize(self._whitened(goals, "within") - self._whitened(starts, "within"))
         from_start, to_goal = (6 * weights[:, None] * changes) @ self.within.mT
 
+        @lru_cache(maxsize=1)  # The same pairs come back for each batch of queries.
+        def lengths(first: Tensor, last: Tensor) -> Tensor:
+            blocks = zip(first.split(4096), last.split(4096), strict=True)
+            return torch.cat([(self.within[1, b] - self.within[0, a]).norm(dim=1) for a, b in blocks])
+
         def score(queries: Tensor, first: Tensor, last: Tensor) -> Tensor:
-            lengths = (self.within[1, last] - self.within[0, first]).norm(dim=1).clamp(min=1e-2)
-            return (to_goal[queries[:, None], last] - from_start[queries[:, None], first]) / lengths
+            along = to_goal[queries[:, None], last] - from_start[queries[:, None], first]
+            return along / lengths(first, last).clamp(min=1e-2)
 
         return score
 
