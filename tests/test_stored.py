@@ -3,6 +3,7 @@
 The runs were trained on the synthetic dataset of tiny.py, with the random GPT-2 that lies beside them.
 """
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from tiny import ACTIONS
 from torch import nn
 
 import lap_nb
+from lap_nb.authoring.drafts import Drafts
 from lap_nb.core.checkpoints import TrainingState, load_checkpoint
 from lap_nb.core.device import CPU
 from lap_nb.core.schedule import Schedule
@@ -17,23 +19,46 @@ from lap_nb.hsr.graphs import load_graphs
 from lap_nb.problem.dataset import Action, Dataset
 from lap_nb.problem.descriptions import describe_actions
 
-RELEASES = sorted(Path(__file__).with_name("stored").iterdir())
+STORED = Path(__file__).with_name("stored")
 
 
-@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
-def release(request, monkeypatch):
-    monkeypatch.chdir(request.param)  # The runs name their GPT-2 by a relative path.
-    return request.param
+@pytest.fixture
+def release(monkeypatch):
+    """The first release's folder, which has a sample of every format that has not changed since."""
+    monkeypatch.chdir(STORED / "0.1.0")
+    return STORED / "0.1.0"
 
 
-@pytest.mark.parametrize("method", ["lap", "lap-fused", "hsr", "pdpp", "probe"])
-def test_a_stored_run_opens_and_plans_as_it_did(release, method):
-    run = lap_nb.open_run(release / "runs" / method)
+@pytest.mark.parametrize("folder", sorted(STORED.glob("*/runs/*")), ids=lambda f: f"{f.parts[-3]}-{f.name}")
+def test_a_stored_run_opens_and_plans_as_it_did(folder, monkeypatch):
+    monkeypatch.chdir(folder.parents[1])  # The runs name their GPT-2 by a relative path.
+    run = lap_nb.open_run(folder)
+    first, method = run.predictions[0], run.metrics["settings"]["method"]
     assert lap_nb.score(run.folder)["sr"] == run.metrics["sr"] and method in repr(run)
     assert len(run.captions) == (len(run.predictions) if method == "lap" else 0)
-    best = lap_nb.plan(run, "start.npy", "goal.npy", device="cpu").plans[0]
-    assert best.ids == run.predictions[0]["plan"]
-    assert best.probability == pytest.approx(run.predictions[0]["probability"], abs=0.03)
+    if folder.name == "next":
+        answer = lap_nb.next_steps(run, "start.npy", task=first["task"], device="cpu")
+    elif folder.name == "length":
+        ends = [f"text:{name}" for name in run.names(first["truth"])]
+        answer = lap_nb.plan(run, ends[0], ends[-1], horizon=3, device="cpu")
+        assert answer.recognised == run.names(first["recognised"])
+        return
+    else:
+        own = {"method": "mine.py:Nearest"} if folder.name == "own" else {}
+        answer = lap_nb.plan(run, "start.npy", "goal.npy", device="cpu", **own)
+    assert answer.plans[0].ids == first["plan"]
+    assert answer.plans[0].probability == pytest.approx(first["probability"], abs=0.03)
+
+
+def test_the_second_releases_new_files_open(tmp_path):
+    folder = STORED / "0.2.0"
+    assert lap_nb.open_run(folder / "scored").metrics["sr"] == 50
+    assert lap_nb.read_written(folder / "procedures.md")[0].steps[1] == "Drop the teabag in"
+    assert len(lap_nb.read_written(folder / "task_graph.json")[0].edges) == 2
+    dataset = Dataset("custom", tuple(Action(name, "drink") for name in ACTIONS), ())
+    out = shutil.copy(STORED / "0.1.0/graphs.json", tmp_path)
+    shutil.copy(folder / "drafts.json", tmp_path / f".graphs.json.{Path.home().name}.drafts")
+    assert Drafts(dataset, Path(out)).open(0)["answer"] == "Half a thou"
 
 
 def test_stored_descriptions_and_graphs_open(release):
