@@ -128,7 +128,10 @@ def _check_lengths(records: _Records) -> None:
         ]
         if record.get("question", "ends") != question:
             raise LapError(place, f"is not of the question {question!r}", "Score one question at a time.")
-        if question != "length" and any(len(plan) != horizon for plan in plans):
+        lengths = {len(plan) for plan in plans}
+        if question == "next":  # A plan stops short where the procedure seems finished.
+            lengths = {len(record["truth"]), max(lengths)}
+        if question != "length" and lengths != {horizon}:
             raise LapError(place, f"does not have {horizon} actions", "Score one horizon at a time.")
 
 # %% ../../nbs/lib/runs/09_foreign.ipynb #6a73adf8
