@@ -26,7 +26,7 @@ setup(
     package_data={
         "lap_nb": ["py.typed", "assets/*.json", "assets/*/*.json"],
         "lap_nb.notebooks": ["**/*.ipynb"],
-        "lap_nb.notebooks.docs": ["*.md", "*.png"],
+        "lap_nb.notebooks.docs": ["**/*.md", "**/*.png"],
     },
     include_package_data=False,
     install_requires=settings["requirements"].split(),

@@ -272,7 +272,7 @@ def test_a_damaged_run_says_what_is_wrong_and_shows_nothing_stale(run_of, tmp_pa
 
 def test_a_fault_in_a_callback_is_shown(run_of, monkeypatch):
     explorer = lap_nb.explore(run_of("lap"))
-    monkeypatch.setattr(controls, "ends_at", lambda *given: 1 / 0)
+    monkeypatch.setattr(controls, "ends_at", lambda *given, **options: 1 / 0)
     explorer.threshold.value = 0.9
     assert "ZeroDivisionError" in page(explorer, "plans") and "as saved" not in page(explorer)
     explorer.reset.click()

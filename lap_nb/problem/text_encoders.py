@@ -8,7 +8,7 @@ __all__ = ['DEFAULT_ENCODER', 'mean_pool', 'model_pooling', 'pool', 'embed_texts
 
 # %% ../../nbs/1_problem/details/04_text_encoders.ipynb #f941c169
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -21,7 +21,7 @@ from ..core.device import CPU, Hardware
 from ..core.errors import LapError, first_line
 from ..core.files import read_json
 from ..core.pretrained import load_pretrained, model_identity
-from ..core.progress import progress
+from ..core.progress import progress, say
 from ..core.training import memory_advice
 from . import settings as declared
 from .parts import checked, describe_part
@@ -45,21 +45,31 @@ _POOLINGS = {
 }
 
 
-def _model_file(name: str, file: str) -> Any:
-    """The content of a JSON file of a model's, or None if it has none."""
-    if Path(name).is_dir():
-        return read_json(Path(name, file)) if Path(name, file).is_file() else None
+@cache
+def _hub_file(name: str, file: str) -> Path | None:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
     try:
         found = try_to_load_from_cache(name, file) or hf_hub_download(name, file)
     except RemoteEntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        remedy = "Check the name and the connection, or give its pooling as text_pooling."
+        # Release 0.1.0 fetched a model without these files, and its users may be offline.
+        if isinstance(error, LocalEntryNotFoundError) and try_to_load_from_cache(name, "config.json"):
+            say(
+                f"Warning: {name}'s pooling cannot be looked up offline, so it is the mean. See text_pooling."
+            )
+            return None
+        remedy = "Check the name and the connection, or give a folder written by save_pretrained."
         raise LapError(name, f"cannot be loaded ({first_line(error)})", remedy) from error
-    return read_json(Path(found)) if isinstance(found, str) else None
+    return Path(found) if isinstance(found, str) else None
+
+
+def _model_file(name: str, file: str) -> Any:
+    """The content of a JSON file of a model's, or None if it has none."""
+    path = Path(name, file) if Path(name).is_dir() else _hub_file(name, file)
+    return read_json(path) if path and path.is_file() else None
 
 
 def model_pooling(name: str) -> str:
@@ -69,7 +79,9 @@ def model_pooling(name: str) -> str:
         for module in _model_file(name, "modules.json") or []
         if module["type"].endswith("Pooling")
     ]
-    config = _model_file(name, f"{folders[0]}/config.json") if folders else {"pooling_mode": "mean"}
+    config = _model_file(name, f"{folders[0]}/config.json") if folders else None
+    if config is None:
+        return "mean"
     modes = [
         key.removeprefix("pooling_mode_")
         for key, on in config.items()

@@ -132,7 +132,7 @@ def stored_settings(metrics: Mapping[str, Any], folder: Path, named: Mapping[str
     """The settings in a run's `metrics`, with the user's classes from `named`."""
     stored, own = {"text_pooling": "mean", **metrics["settings"]}, metrics.get("classes", {})
     for name in sorted(named.keys() - own.keys()):
-        if named[name] != stored.get(name):
+        if str(named[name]) != str(stored.get(name)):
             raise LapError(folder, f"was not made with a {name} of your own", f"Leave out {name}.")
     for name in sorted(own.keys() - named.keys()):
         flag = "--method " if name == "method" else f"--set {name}="
