@@ -127,7 +127,7 @@ class WhatIf:
         else:
             self.controls = controls
             self.limits = controls.limits(has_captions=(self.run.folder / "captions.json").is_file())
-        self.samplers = self.controls.samplers
+        self.samplers = self.controls.samplers or ["ddim"]  # A hidden dropdown still needs a choice.
         self.asks = "next" if self.settings.question == "next" else "ends"
         self.horizon = "auto" if self.settings.question == "length" else self.settings.horizon
         self._plans, self._guesses = lru_cache(256)(self._plan), lru_cache(16)(self._denoise)

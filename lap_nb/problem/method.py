@@ -87,3 +87,5 @@ class Method(Part):
 
 class StagedMethod(Staged, Method):
     """A method that caches each of its stages by itself, as the built-in ones do."""
+
+    paper_parts: ClassVar[tuple[str, ...]] = ()  # What it has that its paper specifies, for `departures`.

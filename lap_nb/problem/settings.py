@@ -63,9 +63,7 @@ class _Run(Options):
     cache: File = Field(None, description="Where stages are kept; else `$LAP_NB_CACHE` or the user's cache.")
     device: str = Field("auto", description="`auto`, `cpu`, `mps`, `cuda` or `cuda:N`.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field("auto", description="Of matrix products.")
-    shards: Count | None = Field(
-        None, description="Parts that a batch is computed in; else 2 on a CPU, 1 on a GPU."
-    )
+    shards: Count = Field(2, description="Parts that a batch is computed in. On a GPU it is 1, unless given.")
 
 
 class _Question(Options):

@@ -28,7 +28,10 @@ def run_schedule(recipe: Schedule, settings: CommonSettings, **overrides: Any) -
     """`recipe` with those `overrides` that are not None. The warm-up keeps its share of the steps."""
     chosen = {name: value for name, value in overrides.items() if value is not None}
     warmup = recipe.warmup_steps * chosen.get("steps", recipe.steps) // max(1, recipe.steps)
-    shards = max(settings.shards or choose_hardware(settings.device).shards, current_team().size)
+    is_given = "shards" in settings.model_fields_set
+    shards = max(
+        settings.shards if is_given else choose_hardware(settings.device).shards, current_team().size
+    )
     return replace(recipe, **{"warmup_steps": warmup, **chosen, "seed": settings.seed, "shards": shards})
 
 # %% ../../nbs/1_problem/details/07_stages.ipynb #f250202b

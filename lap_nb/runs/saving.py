@@ -34,8 +34,6 @@ def changed_settings(run: Run, settings: Settings) -> list[str]:
     """How `settings` differ from those of the finished `run`."""
     stored, ours = run.metrics["settings"], settings.model_dump(mode="json", exclude={"data", "cache"})
     theirs = type(settings).model_construct().model_dump(mode="json") | stored
-    if settings.shards is None and run.metrics.get("version") == 1 and stored.get("shards") == 2:
-        theirs["shards"] = None  # Release 0.1.0 wrote its default out.
     return [
         f"{name} was {theirs.get(name)!r} and is now {ours[name]!r}"
         for name in ours
