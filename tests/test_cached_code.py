@@ -69,9 +69,10 @@ def test_a_users_digest_follows_helpers_closures_and_constants():
 def test_the_first_releases_stage_is_found_until_its_code_is_edited(tiny, tmp_path, monkeypatch):
     from lap_nb.baselines import probe
 
-    stored = Path(__file__).parent / "stored/0.1.0/runs/probe/model/probe"
     options = tiny | BRIEF | {"method": "probe", "cache": tmp_path / "cache"}
-    shutil.copytree(stored, tmp_path / "cache/probe/93a507dd53bd160fabaf5ddc")  # The name that 0.1.0 gave it.
+    lap_nb.run(out=tmp_path / "first", **options)
+    (stage,) = tmp_path.glob("cache/probe/*/")
+    stage.rename(stage.with_name("93a507dd53bd160fabaf5ddc"))  # The name that 0.1.0 gave it.
     lap_nb.run(out=tmp_path / "found", **options)
     assert len(stages(tmp_path / "cache") - {Path("digests")}) == 1
     monkeypatch.setattr(probe, "count_plans", lambda plans, own=probe.count_plans: own(plans.flip(0)))
