@@ -18,7 +18,7 @@ from dataclasses import is_dataclass
 from functools import cache, cached_property, partial
 from importlib import import_module, resources
 from importlib.util import find_spec
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, get_args
 
@@ -94,7 +94,11 @@ class _Trail:
     def _describe(self, value: Any) -> str:
         """`value` as text, after following whatever code it holds."""
         if isinstance(value, _PLAIN):
-            return repr(value).replace(_HOME, "")
+            return repr(value)
+        if isinstance(value, PurePath):  # Not its repr, which some libraries replace.
+            return value.as_posix().removeprefix(_HOME)
+        if isinstance(value, re.Pattern):  # Its repr is cut short.
+            return repr((value.pattern, value.flags))
         if id(value) not in self._seen and (parts := _contents(value)) is not None:
             texts = [self._describe(part) for part in parts]
             return str(sorted(texts) if isinstance(value, set | frozenset) else texts)
@@ -139,8 +143,8 @@ class _Trail:
             self._note(name, value)
 
 # %% ../../nbs/lib/core/19_code.ipynb #75135032
-_HOME = str(resources.files("lap_nb"))  # Where the package lies changes no result.
-_PLAIN = (type(None), int, float, str, bytes, range, PurePath, re.Pattern)
+_HOME = Path(str(resources.files("lap_nb"))).resolve().as_posix()  # Where the package lies changes no result.
+_PLAIN = (type(None), int, float, str, bytes, range)
 
 
 def _contents(value: Any) -> list[Any] | None:
