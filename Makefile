@@ -8,9 +8,10 @@ BIN := .venv/bin
 demo: .venv/ready
 	$(BIN)/lap-nb run --dataset demo --out runs/demo
 
-# One thread for each of two workers is faster than two threads for one.
+# One thread for each of two workers is faster than two threads for one. Many tests start
+# another Python, which without bytecode would compile torch again.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -75,6 +75,7 @@ class Report:
         for why, command in exhibit.gaps:
             say(f"{'Incomplete' if complete else 'Missing'}: {title}. {why} It would take: {command}")
         runs = [" ".join(f"{key}={value}" for key, value in changes.items()) for changes, _ in exhibit.used]
+        runs = [run.replace(str(self.study.cache.root), "CACHE") for run in runs]  # The index is shared.
         gaps = [{"why": why, "command": how, "parts": parts} for (why, how), parts in exhibit.gaps.items()]
         about = {"group": self.study.dataset.name, "data": f"Measured on {self.study.dataset!r}"}
         self._record(name=name, title=title, files=files, notes=exhibit.notes, runs=runs, gaps=gaps, **about)
