@@ -33,7 +33,7 @@ def portable_files(notebooks: Path) -> dict[Path, bytes]:
     """The content of a self-contained copy of the folder `notebooks` and the manual, by relative path."""
     manual = notebooks / "docs" if (notebooks / "docs").is_dir() else notebooks.parent / "docs"
     found = {f"nbs/{path.relative_to(notebooks).as_posix()}": path for path in notebooks.rglob("*.ipynb")}
-    found |= {f"docs/{path.name}": path for path in manual.glob("*.*")}
+    found |= {f"docs/{path.relative_to(manual).as_posix()}": path for path in manual.rglob("*.*")}
     files = {}
     for name in sorted(name for name in found if "/." not in name):  # Not Jupyter's own checkpoints.
         content = found[name].read_bytes()
