@@ -24,6 +24,8 @@ def test_too_many_actions_are_refused_before_any_training(method, tiny, tmp_path
 
 def test_the_paper_preset_has_schemas_own_sizes(tiny, tmp_path):
     given = tiny | {"method": "schema", "preset": "paper", "schema_steps": 1, "schema_batch": 4}
-    assert lap_nb.run(out=tmp_path / "run", **given).metrics["options"]["schema_heads"] == 32
+    metrics = lap_nb.run(out=tmp_path / "run", **given).metrics
+    assert metrics["options"]["schema_heads"] == 32
+    assert {"memory", "schedule"} <= {swap.split(":")[0] for swap in metrics["swaps"]}
     with pytest.raises(lap_nb.LapError, match="does not divide 128"):
         lap_nb.run(out=tmp_path / "other", schema_heads=3, **given)

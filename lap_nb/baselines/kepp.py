@@ -65,7 +65,11 @@ class Kepp(LapVisual):
         check_vocabulary(data)
 
     def departures(self, dataset: Dataset) -> list[str]:
-        return [*super().departures(dataset), "advice: random codes beside the features, not one-hot rows"]
+        return [
+            *super().departures(dataset),
+            "advice: random codes beside the features, not one-hot rows",
+            "planners: LAP's loss and schedule, where KEPP's second weighs the ends five times",
+        ]
 
     def name_ends(self, planner: Planner, pairs: Tensor, known: Tensor | None = None) -> Tensor:
         """The first and last action (windows, 2) that `planner` sees in `pairs`."""

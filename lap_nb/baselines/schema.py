@@ -19,6 +19,7 @@ from .state_method import StateMethod, StateNetwork, state_schedule
 from ..core.errors import LapError
 from ..core.schedule import Schedule
 from ..hsr.method import GraphOptions
+from ..problem.dataset import Dataset
 from ..problem.settings import Count, Rate, Share
 from ..problem.training_data import TrainingData
 from ..video.clips import Clips
@@ -174,6 +175,9 @@ class SchemaMethod(StateMethod):
                 "setting 'schema_heads'", f"does not divide {WIDTH}", "Use a power of two, such as 4."
             )
         super().check_data(data)
+
+    def departures(self, dataset: Dataset) -> list[str]:
+        return [*super().departures(dataset), "memory: the mean of each three sentences, instead of all"]
 
     def pairs(self, starts: Clips, goals: Clips) -> Tensor:
         return torch.stack([starts.features.mean(1), goals.features.mean(1)], dim=1)

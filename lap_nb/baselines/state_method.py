@@ -125,7 +125,10 @@ class StateMethod(StagedMethod):
             f"states: our triplets under {self.options.text_encoder}, instead of the authors' sentences",
             "features: standardised",
             "checkpoint: the last, instead of the best on the test split",
-        ] + ["schedule and sizes: shortened for a CPU"] * (self.settings.preset != "paper")
+            "schedule: the rate halves every 64 epochs, instead of falling by 35% every 40"
+            if self.settings.preset == "paper"
+            else "schedule and sizes: shortened for a CPU",
+        ]
 
     def stages(self, data: TrainingData) -> dict[str, Path]:
         bank, pairs, plans, tasks = bank_stage(data), self.pairs(*data.ends()), data.plans(), data.tasks()
