@@ -103,6 +103,20 @@ def test_tables_hold_the_figures_of_an_ordinary_run(drawn, tiny, tmp_path):
     assert sum(int(row["Windows"]) for row in split) == metrics["windows"]
 
 
+def test_hidden_ends_weighs_the_four_cases_by_the_papers_rates(tiny, tmp_path):
+    lap_nb.figures(out=tmp_path / "out", only="hidden_ends", **tiny)
+    table = {
+        (row["A miss becomes"], row["Misses"]): row for row in rows(tmp_path / "out/custom-hidden-ends.csv")
+    }
+    oracle = lap_nb.run(out=tmp_path / "run", method="lap-oracle", **tiny).metrics["sr"]
+    shares = {"Independent": (0.4753, 0.1976, 0.2310, 0.0961), "Together": (0.6729, 0, 0.0334, 0.2937)}
+    assert len(table) == 4
+    for (_, misses), row in table.items():
+        cases = [float(row[f"SR, {case}"]) for case in ("both", "only the start", "only the goal", "neither")]
+        assert cases[0] == pytest.approx(oracle, abs=0.05) and cases[0] > cases[3]
+        assert float(row["SR"]) == pytest.approx(np.dot(shares[misses], cases), abs=0.1)
+
+
 def test_cost_is_measured_and_kept_apart_from_the_papers(drawn):
     cost = {row["Method"]: row for row in rows(drawn / "custom-cost.csv")}
     assert (
