@@ -11,6 +11,7 @@ from lap_nb.benchmarks import doctor
 from lap_nb.cli.main import main
 from lap_nb.core import device
 from lap_nb.lap.convolutions import ShortConv
+from lap_nb.lap.planner import Planner
 
 
 @pytest.fixture
@@ -104,3 +105,20 @@ def test_the_doctor_tells_a_sound_device_from_a_wrong_or_a_broken_one(monkeypatc
     assert lines["wrong"].startswith("PROBLEM") and "agrees" in lines["wrong"]
     assert "ZeroDivisionError" in report and report.endswith("Problems found: 2.\n")
     assert f"torch {torch.__version__}" in report and "float32, as mixed precision is off" in report
+
+
+def test_a_device_that_only_rounds_otherwise_is_sound(monkeypatch, capsys):
+    propose = Planner.propose
+
+    def round_otherwise(planner, starts, goals, sampling, hardware, *rest, **more):
+        if hardware != device.CPU:
+            starts = starts.nextafter(starts + 1)
+        return propose(planner, starts, goals, sampling, hardware, *rest, **more)
+
+    one_draw = {"method": "lap-vo", "sampler": "ddpm", "samples": 1, "planner_steps": 20}
+    monkeypatch.setattr(Planner, "propose", round_otherwise)
+    monkeypatch.setattr(doctor, "_trials", lambda: {"one draw": one_draw})
+    with PretendDevice():
+        status = main(["doctor", "--device", "mps"])
+    assert "mps in float32 agrees 100%" in capsys.readouterr().out
+    assert status == 0

@@ -23,6 +23,7 @@ import torch
 from ..core.device import CPU, Hardware, choose_hardware, nvidia_cards, seeded, unusable_card
 from ..core.errors import LapError
 from ..datasets.demo import DEMO_ACTIONS
+from ..lap.decoding import shared_noise
 from ..problem.parts import recall
 from ..problem.prediction import as_prediction
 from ..problem.training_data import make_observer, observe_ends
@@ -135,7 +136,7 @@ def _plans(trained: Run, hardware: Hardware, cache: Path) -> list[Ranked]:
     method = method_of(settings)(settings, hardware)
     recall(method, {part.name: part for part in (trained.folder / "model").iterdir() if part.is_dir()})
     observer = make_observer(settings, hardware, encode=needs_features(type(method), settings))
-    with seeded("plan"):
+    with seeded("plan"), shared_noise():
         answer = method.plan(*observe_ends(observer, windows))
     prediction = as_prediction(answer, settings.method, len(windows), settings.horizon, len(trained.actions))
     return [prediction.proposals.ranked(window) for window in range(len(windows))]
