@@ -6,11 +6,10 @@
 __all__ = []
 
 # %% ../nbs/api.ipynb #d2bfa8e8
-import sys
 from importlib import import_module
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
-
-from .core.moved import MovedModules
 
 _HOMES = {
     "run": "runs.runner",
@@ -24,13 +23,16 @@ _HOMES = {
     "compare": "reports.comparing",
     "figures": "reports.regenerate",
     "explore": "explorer.widget",
-    "load_dataset": "runs.datasets",
+    "load_dataset": "runs.runner",
     "write_dataset": "datasets.writing",
     "read_written": "datasets.written",
     "review_graphs": "authoring.reviewing",
     "Method": "problem.method",
     "Recogniser": "problem.recognisers",
-    "Denoiser": "lap.denoiser",
+    "Captioner": "lap.captioner.base",
+    "Matcher": "lap.matcher.matchers",
+    "Planner": "problem.planners",
+    "Denoiser": "lap.planner.denoiser",
     "TextEncoder": "problem.text_encoders",
     "Options": "problem.settings",
     "TrainingData": "problem.training_data",
@@ -40,7 +42,8 @@ _HOMES = {
     "LapError": "core.errors",
 }
 __all__ = list(_HOMES)
-sys.meta_path.insert(0, MovedModules())
+# The source as this process first saw it, by which the cache notices an export while a kernel is running.
+_SOURCES = {path: path.read_bytes() for path in Path(str(files("lap_nb"))).rglob("*.py")}
 
 
 def __getattr__(name: str) -> Any:

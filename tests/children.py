@@ -12,9 +12,8 @@ import torch
 from tiny import as_arguments
 
 from lap_nb.cli.main import main
-from lap_nb.core.code import _Trail
 from lap_nb.core.records import cached_records
-from lap_nb.lap import captioner_stage
+from lap_nb.lap.captioner import trained
 
 needs_fork = [
     pytest.mark.forks,
@@ -69,14 +68,6 @@ def finish(out, options, prepare=lambda: None):
     return said
 
 
-def patch_unseen(owner, name, patched, put=setattr):
-    """Replace `owner.name` by `put`, without changing the keys of the stages that use it."""
-    owner = next(base for base in getattr(owner, "__mro__", [owner]) if name in vars(base))
-    original, describe = vars(owner)[name], _Trail._describe
-    put(_Trail, "_describe", lambda trail, value: describe(trail, original if value is patched else value))
-    put(owner, name, patched)
-
-
 def before_call(owner, name, action, *, count=1, when=lambda *arguments: True):
     """Do `action(*arguments)` before the `count`-th call of `owner.name` for which `when(*arguments)`."""
     original, calls = getattr(owner, name), []
@@ -88,7 +79,7 @@ def before_call(owner, name, action, *, count=1, when=lambda *arguments: True):
                 action(*arguments)
         return original(*arguments, **options)
 
-    patch_unseen(owner, name, patched)
+    setattr(owner, name, patched)
 
 
 def caption_in_fours():
@@ -97,7 +88,7 @@ def caption_in_fours():
     def in_fours(*arguments, **options):
         return cached_records(*arguments, **options | {"block_size": 4})
 
-    patch_unseen(captioner_stage, "cached_records", in_fours)
+    trained.cached_records = in_fours
 
 
 def send(number):

@@ -1,110 +1,150 @@
-"""An edit rebuilds the stage that it touches and no other, and release 0.1.0's stages are still found."""
+"""An edit never gets an old result, and never loses one."""
 
-import json
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
 from tiny import as_arguments
 
 import lap_nb
-from lap_nb.core.cache import Cache
-from lap_nb.core.code import code_digest, source_digest
-from lap_nb.pretrained.s3d import S3dEncoding
-from lap_nb.video.encoding import Encoding
+from lap_nb.core.code import code_digest
+from lap_nb.problem.metrics import success
 
-PACKAGE = Path(lap_nb.__file__).parent
-RESULT_HAS_CHANGED: set[str] = set()  # Stages for which 0.1.0's results must no longer be used.
-BRIEF = {
-    "captioner_steps": 2,
-    "planner_steps": 2,
-    "hsr_steps": 2,
-    "captions": 2,
-    "precision": "fp32",
-    "device": "cpu",
-}
+BRIEF = {"captioner_steps": 2, "planner_steps": 2, "captions": 2, "precision": "fp32", "device": "cpu"}
+MINE = """
+import torch
+from safetensors.torch import load_file, save_file
+import lap_nb
+
+squash = torch.tanh
+
+class Means(lap_nb.Recogniser):
+    def fit(self, data):
+        print("fitting")
+        clips, actions = data.steps()
+        means = [clips.features[actions == a].mean((0, 1)) for a in actions.unique()]
+        self.means = squash(torch.stack(means))
+    def scores(self, clips):
+        return 1.0 * clips.features.mean(1) @ self.means.T
+    def save(self, folder):
+        save_file({"means": self.means}, folder / "means.safetensors")
+    def restore(self, folder):
+        self.means = load_file(folder / "means.safetensors")["means"]
+"""
 
 
 def stages(cache):
     return {path.relative_to(cache) for path in cache.glob("*/*") if path.is_dir()}
 
 
-def test_an_edit_to_one_of_our_modules_rebuilds_that_stage_alone(tiny, tmp_path):
-    package, cache = shutil.copytree(PACKAGE, tmp_path / "code/lap_nb"), tmp_path / "cache"
-    options = tiny | BRIEF | {"method": "lap-fused", "cache": cache}
+def test_an_edit_to_one_of_our_modules_rebuilds_only_the_stages_that_import_it(tiny, tmp_path):
+    package, cache = (
+        shutil.copytree(Path(lap_nb.__file__).parent, tmp_path / "code/lap_nb"),
+        tmp_path / "cache",
+    )
+    options = tiny | BRIEF | {"cache": cache}
     lap_nb.run(out=tmp_path / "run", **options)
     before = stages(cache)
     for module, old, new in [
-        ("lap/pair_prior.py", "range(100)", "range(3)"),
-        ("lap/gated.py", "import torch\n", "import torch  # A remark changes nothing.\n\n\n"),
-        ("lap/decoding.py", "13.8", "13.9"),  # It is used in planning, and not in training.
+        ("lap/planner/mlp.py", "_LATER_WEIGHT = 0.3", "_LATER_WEIGHT = 0.4"),
+        ("lap/captioner/gated.py", "import torch\n", "import torch  # A remark changes nothing.\n\n\n"),
+        ("lap/captioner/gated.py", "The MLP term.", "Nor does a docstring."),
+        ("lap/matcher/matching.py", "2**23", "2**22"),
+        ("problem/pair_search.py", "range(100)", "range(3)"),
     ]:
         source = (package / module).read_text(encoding="utf-8")
         assert old in source
         (package / module).write_text(source.replace(old, new), encoding="utf-8")
     command = [sys.executable, "-m", "lap_nb", "run", "--out", tmp_path / "run", *as_arguments(options)]
     ended = subprocess.run(command, cwd=package.parent, capture_output=True, text=True, check=True)
-    assert "as its code has changed" in ended.stderr and "Training" not in ended.stderr
-    # The calibration is fitted with the prior, so it follows.
-    assert sorted(path.parts[0] for path in stages(cache) - before) == ["calibration", "prior"]
+    assert "as its code has changed" in ended.stderr and (tmp_path / "run/earlier/1/metrics.json").exists()
+    assert [path.parts[0] for path in stages(cache) - before] == ["planner"]
 
 
-def test_a_users_digest_follows_helpers_closures_and_constants():
-    def make(shift, table):
-        def helper(x):
-            return x + shift
-
-        class Mine(lap_nb.Method):
-            def never_named_by_us(self):
-                return helper(table["k"])
-
-        return code_digest([Mine])
-
-    assert make(1, {"k": 1}) == make(1, {"k": 1})
-    assert len({make(1, {"k": 1}), make(2, {"k": 1}), make(1, {"k": 2})}) == 3
+def test_a_kernel_that_was_started_before_an_export_shares_no_stage(monkeypatch):
+    fresh, path = code_digest([success]), Path(lap_nb.__file__).parent / "problem/metrics.py"
+    monkeypatch.setitem(lap_nb._SOURCES, path, path.read_bytes().replace(b"1e-6", b"1e-5"))
+    assert code_digest([success]) != fresh
 
 
-def test_the_first_releases_stage_is_found_until_its_code_is_edited(tiny, tmp_path, monkeypatch):
-    from lap_nb.baselines import probe
+@pytest.fixture
+def run_with(tiny, tmp_path):
+    def run(source):
+        (path := tmp_path / "mine.py").write_text(source)
+        given = {"dataset": "custom", "data": tiny["data"], "method": "probe", "recogniser": f"{path}:Means"}
+        return lap_nb.run(out=tmp_path / "run", **given)
 
-    options = tiny | BRIEF | {"method": "probe", "cache": tmp_path / "cache"}
-    lap_nb.run(out=tmp_path / "first", **options)
-    (stage,) = tmp_path.glob("cache/probe/*/")
-    stage.rename(stage.with_name("93a507dd53bd160fabaf5ddc"))  # The name that 0.1.0 gave it.
-    lap_nb.run(out=tmp_path / "found", **options)
-    assert len(stages(tmp_path / "cache") - {Path("digests")}) == 1
-    monkeypatch.setattr(probe, "count_plans", lambda plans, own=probe.count_plans: own(plans.flip(0)))
-    lap_nb.run(out=tmp_path / "edited", **options)
-    assert len(stages(tmp_path / "cache") - {Path("digests")}) == 2
+    return run
 
 
-def test_the_code_of_every_released_stage_is_listed(tiny, tmp_path, monkeypatch):
-    used, folder = {}, Cache.folder
+def test_an_edit_outside_the_class_gives_a_new_fit_and_keeps_the_earlier_run(run_with, tmp_path, capsys):
+    first = run_with(MINE).metrics
+    second = run_with(MINE.replace("torch.tanh", "torch.abs")).metrics
+    assert first["start_accuracy"] == 100 > 50 > second["start_accuracy"]
+    assert f"kept in {tmp_path / 'run/earlier/1'}" in capsys.readouterr().err
+    assert lap_nb.open_run(tmp_path / "run/earlier/1").metrics == first
+    run_with(MINE.replace("torch.tanh", "torch.abs"))
+    assert [path.name for path in tmp_path.glob("run/earlier/*")] == ["1"], "The same result is kept once"
 
-    def spy(cache, name, inputs, code):
-        used.setdefault(name, {})[code_digest(code)] = code
-        return folder(cache, name, inputs, code)
 
-    monkeypatch.setattr(Cache, "folder", spy)
-    for method in ("lap", "lap-fused", "hsr", "pdpp", "probe", "lookup"):
-        lap_nb.run(out=tmp_path / method, method=method, **tiny | BRIEF)
-    lap_nb.load_dataset("demo", demo_videos=3)
-    used["frames"] = dict(enumerate([[Encoding.vectors], [S3dEncoding.vectors]]))
-    assert len(used) == 15
-    digests = {
-        source_digest(code): name
-        for name, found in sorted(used.items())
-        for code in found.values()
-        if name not in RESULT_HAS_CHANGED
-    }
-    listed = PACKAGE / "assets/released_code.json"
-    if os.environ.get("LAP_NB_RELIST"):
-        listed.write_text(json.dumps(digests, indent=1) + "\n", encoding="utf-8")
-    known = json.loads(listed.read_text(encoding="utf-8"))
-    edited = {name for digest, name in digests.items() if digest not in known}
-    assert not edited, (
-        "If these stages still give what tests/test_pinned.py expects, run this test with LAP_NB_RELIST=1. "
-        "If their results were meant to change, add them to RESULT_HAS_CHANGED."
-    )
+def test_each_run_holds_the_source_that_made_it(run_with, tmp_path):
+    git = ["git", "-C", tmp_path, "-c", "user.name=a", "-c", "user.email=a@example.com"]
+    for command in (["init", "-q"], ["commit", "-q", "--allow-empty", "-m", "Begin"]):
+        subprocess.run([*git, *command], check=True)
+    run_with(MINE)
+    later = run_with(MINE.replace("1.0 *", "2.0 *")).metrics["classes"]["recogniser"]
+    earlier = lap_nb.open_run(tmp_path / "run/earlier/1").metrics["classes"]["recogniser"]
+    assert earlier["source"] == MINE[MINE.index("class Means") :].strip() and "2.0 *" in later["source"]
+    assert later["file"] == "mine.py"
+    assert later["commit"] == subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+
+
+def test_a_version_lets_a_fit_be_used_again(run_with, tmp_path, capsys):
+    def fits(source):
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        run_with(source)
+        return capsys.readouterr().out.count("fitting")
+
+    versioned = MINE.replace("    def fit", "    version = 1\n    def fit")
+    assert [fits(MINE), fits(MINE), fits(versioned), fits(versioned)] == [1, 1, 1, 0]
+    assert [
+        fits(versioned.replace(*edit)) for edit in (("version = 1", "version = 2"), ("1.0 *", "3.0 *"))
+    ] == [1, 1]
+
+
+CELL = """
+import lap_nb
+
+class Nearest(lap_nb.Method):
+    class Options(lap_nb.Options):
+        k: int = 1
+    def fit(self, data):
+        self.guess = data.plans()[self.options.k + self.settings.seed]
+    def plan(self, starts, goals):
+        return self.guess.expand(len(starts), -1)
+    def save(self, folder):
+        (folder / "guess.txt").write_text(" ".join(map(str, self.guess.tolist())))
+    def restore(self, folder):
+        self.guess = torch.tensor([*map(int, (folder / "guess.txt").read_text().split())])
+"""
+
+
+def test_a_notebooks_class_is_the_same_whatever_the_variables_around_it(tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # The shell replaces it.
+    given = {"dataset": "custom", "data": tiny["data"]}
+    shell = InteractiveShell(ipython_dir=str(tmp_path), user_ns={"given": given, "folder": tmp_path})
+    for cell in (
+        "import torch" + CELL,
+        "for k in (0, 1, 2):\n    run = lap_nb.run(out=folder / str(k), method=Nearest, seed=k, **given)",
+        "k = 9\nlap_nb.plan(run, *[f\"{given['data']}/features/v20.npy\"] * 2, method=Nearest)",
+    ):
+        shell.run_cell(cell).raise_error()
+    (row,) = lap_nb.compare(tmp_path).rows
+    assert (row["row"], row["seeds"]) == ("Nearest", 3) and "has changed" not in capsys.readouterr().err
+    assert lap_nb.open_run(tmp_path / "0").metrics["classes"]["method"]["source"] in CELL
+    shell.run_cell(CELL.replace("+ self", "* self")).raise_error()
+    shell.run_cell(cell).raise_error()
+    assert "Nearest has changed" in capsys.readouterr().err

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 import lap_nb
-from lap_nb.lap.rouge import rouge_scores
-from lap_nb.runs.inference import load_method
+from lap_nb.lap.matcher.matchers import rouge_scores
+from lap_nb.runs.advisers import load_method
 from lap_nb.video.clips import Clips
 
 
@@ -20,10 +20,12 @@ def test_the_small_captioner_learns_and_travels_with_its_run(tiny, tmp_path):
 
     shutil.rmtree(tmp_path / "cache")
     method = load_method(run)
-    method.captioner.model.reader.discriminant.prototypes.fill_(torch.nan)  # It must not read them.
+    method.recogniser.captioner.model.reader.discriminant.prototypes.fill_(
+        torch.nan
+    )  # It must not read them.
     features = torch.from_numpy(np.load(f"{tiny['data']}/features/v00.npy"))
     clips = Clips(features[None, 2:5], torch.tensor([False]))
-    assert method.captioner.captions(clips, method.settings).most_likely() == ["boil water"]
+    assert method.captions_for(clips).most_likely() == ["boil water"]
 
 
 def test_consensus_scores_an_action_by_the_mean_of_its_captions(tiny, tmp_path):
@@ -38,8 +40,10 @@ def test_consensus_scores_an_action_by_the_mean_of_its_captions(tiny, tmp_path):
 
 
 def test_an_end_whose_name_another_action_shares_is_left_to_the_planner(tiny, tmp_path):
-    method = load_method(lap_nb.run(out=tmp_path, **tiny))
-    ends = torch.tensor([[0, 2], [1, -1]])
-    assert method.certain(ends).tolist() == ends.tolist()
-    method.captioner.descriptions[1] = method.captioner.descriptions[0].upper()
-    assert method.certain(ends).tolist() == [[-1, 2], [-1, -1]]
+    run = lap_nb.run(out=tmp_path, **tiny)
+    method, actions = load_method(run), torch.tensor([0, 2, 1])
+    assert method.recogniser.tells_apart(actions).all()
+    first, _, *others = method.descriptions
+    method.recogniser.descriptions = [first, first.upper(), *others]
+    assert method.recogniser.tells_apart(actions).tolist() == [False, True, False]
+    assert method.planner.fixed(torch.tensor([[0, 2]]), torch.tensor([[False, True]])).tolist() == [[-1, 2]]

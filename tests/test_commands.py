@@ -10,7 +10,8 @@ from tiny import ACTIONS, SECONDS_A_STEP, as_arguments
 
 import lap_nb
 from lap_nb.cli.main import main
-from lap_nb.runs.catalogue import METHODS
+from lap_nb.runs.catalogue import METHODS, uses_labels
+from lap_nb.runs.joined import default_settings
 from lap_nb.runs.notebooks import execute_notebook
 
 ROOT = Path(__file__).parents[1]
@@ -72,7 +73,7 @@ def test_bad_input_gets_one_message(arguments, message, tmp_path, capsys):
     assert message in line and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("method", [name for name, method in METHODS.items() if not method.uses_test_labels])
+@pytest.mark.parametrize("method", [name for name in METHODS if not uses_labels(default_settings(name))])
 def test_a_copied_run_plans_as_it_did_in_its_test(method, tiny, tmp_path, capsys):
     expected = lap_nb.run(out=tmp_path / "run", method=method, **tiny).predictions[0]
     moved = shutil.move(tmp_path / "run", tmp_path / "moved")

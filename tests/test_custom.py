@@ -11,9 +11,9 @@ import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny import check_folder
 
 from lap_nb.core.errors import LapError
-from lap_nb.datasets.check import check_folder
 from lap_nb.datasets.custom import read_custom
 from lap_nb.datasets.sheets import MAX_BYTES, MAX_ROWS
 from lap_nb.datasets.table import read_table
@@ -90,7 +90,11 @@ def test_every_spelling_gives_the_same_steps(table, example):
     rows, problems = read_table(table)
     assert not [problem for problem in problems if problem.is_error]
     expected = sorted((video, start / 100, end / 100, action) for video, start, end, action in steps)
-    assert [(row.video, row.start, row.end, row.action) for row in rows] == expected
+    is_guessed = any("is not Unicode" in problem.cause for problem in problems)  # Its letters may be wrong.
+    found = [(row.video, row.start, row.end, row.action) for row in rows]
+    assert (
+        [step[:3] for step in found] == [step[:3] for step in expected] if is_guessed else found == expected
+    )
 
 
 @seeded
@@ -151,7 +155,7 @@ def test_row_order_changes_neither_ids_nor_the_split(table, lines):
 )
 def test_other_code_pages_never_pass_in_silence(table, text, encoding):
     table.write_bytes(f"{HEADER}\na,{text},1,2\nb,{text},1,2\n".encode(encoding))
-    problem = next(problem for problem in check_folder(table.parent) if "Windows-1252" in problem.cause)
+    problem = next(problem for problem in check_folder(table.parent) if "is not Unicode" in problem.cause)
     assert "line 2 gives" in problem.cause and "\\na," in problem.cause
 
 

@@ -9,12 +9,12 @@ import torch
 import lap_nb
 from lap_nb.core.device import CPU
 from lap_nb.core.discriminant import WIDEST, Discriminant
-from lap_nb.lap import captioner, marginal_method
-from lap_nb.lap.marginal_method import LapMarginal
-from lap_nb.lap.method import Lap
-from lap_nb.lap.options import CaptionerOptions
+from lap_nb.lap.captioner import model as captioner
+from lap_nb.problem import pair_search
+from lap_nb.problem.parts import used_options
 from lap_nb.problem.settings import CommonSettings
 from lap_nb.runs.catalogue import method_of
+from lap_nb.runs.joined import default_settings
 from lap_nb.runs.presets import resolve_settings
 
 EXCUSED = {
@@ -24,11 +24,12 @@ EXCUSED = {
     "is for datasets that the paper lacks": {"demo_videos", "per_second", "split_seed"},
     "is read only by a stand-in, itself a swap": {
         *("decoder", "captioner_width", "lora_rank", "captioner_frame_size"),
-        *("text_pooling", "sampling_steps", "pairs"),
+        *("text_pooling", "sampling_steps", "pairs", "calibrate"),
     },
 }
-NAMES = {*CommonSettings.model_fields, *CaptionerOptions.model_fields}
-NAMES |= {*Lap.Options.model_fields, *LapMarginal.Options.model_fields}
+NAMES = set(CommonSettings.model_fields).union(
+    *(used_options(default_settings(m)) for m in ("lap", "lap-marginal"))
+)
 CLOSEST = {"dataset": "niv", "preset": "paper", "text_encoder": "milnce:m", "frame_encoder": "milnce:m"}
 FILMED = SimpleNamespace(videos=[SimpleNamespace(feature_file=None, step_features=None)])
 
@@ -46,7 +47,9 @@ def another(settings, name):
     return value + 1 if isinstance(value, int | float) else "other"
 
 
-@pytest.mark.parametrize("name", sorted(NAMES.difference(*EXCUSED.values(), {"recogniser"})))
+@pytest.mark.parametrize(
+    "name", sorted(NAMES.difference(*EXCUSED.values(), {"recogniser", "planner", "search"}))
+)
 def test_a_changed_setting_is_listed(name):
     listed = []
     for kind in ("gated", "lavila:n.pth"):
@@ -73,6 +76,7 @@ def test_a_method_lists_its_own_parts_and_no_others():
     assert kinds(method="lap-vo", threshold=0.9, fix_ends=True) == {"conditions"}
     assert "recogniser" in kinds(recogniser="prototypes")
     assert "method" in kinds(method="lap-marginal")
+    assert "planner" in kinds(planner="counts") and "matcher" in kinds(matcher="embedding")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +91,7 @@ def test_a_method_lists_its_own_parts_and_no_others():
     ],
 )
 def test_the_impossible_is_refused_before_any_stage(tiny, tmp_path, monkeypatch, changes, message):
-    monkeypatch.setattr(marginal_method, "MOST_ACTIONS", 7)
+    monkeypatch.setattr(pair_search, "MOST_PAIRED_ACTIONS", 7)
     monkeypatch.setattr(captioner, "MOST_PREFIXES", 5)
     changes = {name: tiny.get(value, value) for name, value in changes.items()}
     with pytest.raises(lap_nb.LapError, match=message):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from children import BRIEF, patch_unseen
+from children import BRIEF
 from filmed import write_filmed
 from pretend_device import DeviceError, PretendDevice
 from published_models import write_lavila, write_llava, write_milnce, write_tokenizer
@@ -140,8 +140,8 @@ def test_s3d_runs_on_a_second_device(tmp_path):
         write_milnce(tmp_path / "milnce"),
     )
     with PretendDevice() as device:
-        features = load_s3d_encoder(folder, choose_hardware("mps")).encode_seconds(video, [1])
-    assert features.shape == (1, 512) and device.operations > 100
+        (features,) = load_s3d_encoder(folder, choose_hardware("mps")).encode([(video, [1])])
+    assert features.shape == (512,) and device.operations > 100
 
 
 def line_on_the_device(loss_at, steps, folder=None):
@@ -205,7 +205,7 @@ def test_a_checkpoint_continues_on_the_device(brief, tmp_path, monkeypatch, caps
     with PretendDevice():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(training, "CHECKPOINT_SECONDS", 0)
-            patch_unseen(TrainingState, "advance", interrupted, patch.setattr)
+            patch.setattr(TrainingState, "advance", interrupted)
             lap_nb.run(out=tmp_path, **options)
         lap_nb.run(out=tmp_path, **options)
     assert "Resuming the planner at step 11 of 12" in capsys.readouterr().err
@@ -217,7 +217,7 @@ def test_half_precision_runs_and_keeps_full_weights(variant, precision, name, br
     options = brief | {"device": "cpu", "precision": precision, "hsr_steps": 2} | VARIANTS[variant]
     run = lap_nb.run(out=tmp_path, **options)
     assert run.metrics["hardware"]["device"] == f"cpu in {name}"
-    assert all(0 <= record["probability"] <= 1 for record in run.predictions)
+    assert all(record["probability"] > 0 and -1 not in record["plan"] for record in run.predictions)
     stored = [t for path in tmp_path.rglob("weights.safetensors") for t in load_tensors(path).values()]
     assert {tensor.dtype for tensor in stored if tensor.is_floating_point()} == {torch.float32}
 

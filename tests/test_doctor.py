@@ -10,8 +10,8 @@ import lap_nb
 from lap_nb.benchmarks import doctor
 from lap_nb.cli.main import main
 from lap_nb.core import device
-from lap_nb.lap.convolutions import ShortConv
-from lap_nb.lap.planner import Planner
+from lap_nb.lap.planner.convolutions import ShortConv
+from lap_nb.lap.planner.model import PlanDiffusion
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_the_doctor_tells_a_sound_device_from_a_wrong_or_a_broken_one(monkeypatc
 
 
 def test_a_device_that_only_rounds_otherwise_is_sound(monkeypatch, capsys):
-    propose = Planner.propose
+    propose = PlanDiffusion.propose
 
     def round_otherwise(planner, starts, goals, sampling, hardware, *rest, **more):
         if hardware != device.CPU:
@@ -116,7 +116,7 @@ def test_a_device_that_only_rounds_otherwise_is_sound(monkeypatch, capsys):
         return propose(planner, starts, goals, sampling, hardware, *rest, **more)
 
     one_draw = {"method": "lap-vo", "sampler": "ddpm", "samples": 1, "planner_steps": 20}
-    monkeypatch.setattr(Planner, "propose", round_otherwise)
+    monkeypatch.setattr(PlanDiffusion, "propose", round_otherwise)
     monkeypatch.setattr(doctor, "_trials", lambda: {"one draw": one_draw})
     with PretendDevice():
         status = main(["doctor", "--device", "mps"])

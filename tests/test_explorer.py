@@ -10,7 +10,8 @@ import torch
 import lap_nb
 from lap_nb.explorer.footage import Footage
 from lap_nb.explorer.what_if import Question, WhatIf, _ask_again, saved_outcome
-from lap_nb.lap import captioner_stage, controls
+from lap_nb.lap import controls
+from lap_nb.lap.captioner.from_features import FastCaptioner
 from lap_nb.runs import advisers
 from lap_nb.runs.catalogue import METHODS
 from lap_nb.video.decoding import read_frames
@@ -47,11 +48,13 @@ def copied(run, tmp_path, **settings):
 def test_every_method_can_be_explored_without_a_captioner(run_of, method, monkeypatch):
     run = run_of(method)
     advisers._load.cache_clear()
-    monkeypatch.setattr(captioner_stage, "build_captioner", lambda config: pytest.fail("GPT-2 was loaded"))
+    monkeypatch.setattr(FastCaptioner, "build", lambda *_: pytest.fail("GPT-2 was loaded"))
     explorer = lap_nb.explore(run)
     assert explorer.threshold.disabled == (method not in WITH_THRESHOLD)
     assert explorer.goal.disabled == (method in WITHOUT_OVERRIDE)
-    assert ("uses test labels" in page(explorer, "heading")) == METHODS[method].uses_test_labels
+    assert ("uses test labels" in page(explorer, "heading")) == (
+        method in ("lap-reference", "lap-oracle", "lookup")
+    )
     assert "has no video file" in page(explorer, "start-frames")
     explorer.next.click()
     assert explorer.window.value == 1 and "as saved" in page(explorer, "plans")
@@ -195,8 +198,8 @@ def test_a_run_of_a_wider_question_is_asked_again_as_it_was_scored(run_of, setti
     record, questions = run.predictions[-1], explorer.what_if
     assert "as saved" in page(explorer, "plans") and "lap-error" not in page(explorer)
     assert ("Done so far" in page(explorer)) == (settings == {"question": "next"})
-    window = questions.footage.window(explorer.window.value)
-    again = _ask_again(questions.method, questions._observer(), window, explorer._asked())
+    case = questions._case(explorer.window.value, saved_outcome(record).ends, (None, None))
+    again = _ask_again(questions, case, explorer._asked())
     assert again.plans == pytest.approx(saved_outcome(record).plans, abs=1e-4)
     explorer.question.value = "ends"
     explorer.goal.value = record["truth"][-2]
@@ -272,7 +275,7 @@ def test_a_damaged_run_says_what_is_wrong_and_shows_nothing_stale(run_of, tmp_pa
 
 def test_a_fault_in_a_callback_is_shown(run_of, monkeypatch):
     explorer = lap_nb.explore(run_of("lap"))
-    monkeypatch.setattr(controls, "ends_at", lambda *given, **options: 1 / 0)
+    monkeypatch.setattr(controls.LapControls, "ends_at", lambda *given, **options: 1 / 0)
     explorer.threshold.value = 0.9
     assert "ZeroDivisionError" in page(explorer, "plans") and "as saved" not in page(explorer)
     explorer.reset.click()

@@ -14,8 +14,8 @@ import lap_nb
 from lap_nb.core import training
 from lap_nb.core.checkpoints import TrainingState
 from lap_nb.core.schedule import Schedule
-from lap_nb.lap.planner import Planner
-from lap_nb.runs import saving
+from lap_nb.lap.planner.model import PlanDiffusion
+from lap_nb.runs import runner
 
 pytestmark = needs_fork
 
@@ -60,12 +60,12 @@ def test_a_full_disk_gives_one_message_and_loses_nothing(cold, sound, tmp_path):
         before_call(TrainingState, "advance", lambda state: limit_files_to(4000), count=3)
 
     def in_saving():
-        before_call(saving, "_copy", lambda *paths: limit_files_to(4000))
+        before_call(runner, "save_parts", lambda *given: limit_files_to(4000))
 
     for prepare, file in [
-        (lambda: limit_files_to(1000), "tensors.safetensors"),
+        (lambda: limit_files_to(1000), str(tmp_path / "cache" / "captioner")),
         (in_a_checkpoint, "checkpoint.safetensors"),
-        (in_saving, str(tmp_path / "run" / "model")),
+        (in_saving, str(tmp_path / "run")),
     ]:
         status, said = Child(tmp_path / "run", cold, prepare).wait()
         message = said.splitlines()[-1]
@@ -192,7 +192,7 @@ def exhaust_gpu(*arguments):
 
 
 @pytest.mark.parametrize("exhaust", [exhaust_gpu, lambda *arguments: torch.empty(2**60, dtype=torch.uint8)])
-@pytest.mark.parametrize("place", [(TrainingState, "advance"), (Planner, "propose")])
+@pytest.mark.parametrize("place", [(TrainingState, "advance"), (PlanDiffusion, "propose")])
 def test_running_out_of_memory_stops_with_advice(place, exhaust, cold, tmp_path):
     status, said = Child(tmp_path, cold | {"method": "lap-vo"}, lambda: before_call(*place, exhaust)).wait()
     assert status == 1 and "ran out of memory" in said and "Raise shards" in said and "Traceback" not in said

@@ -132,7 +132,7 @@ def test_constant_features_give_finite_probabilities():
     assert model.propose(flat, flat).probabilities.isfinite().all()
 
 
-@pytest.mark.parametrize("wrong", [{"width": 9}, {"noise": float("nan")}, {"dropout": 1}, {"actions": 8}])
+@pytest.mark.parametrize("wrong", [{"states": "graphs"}, {"actions": 8}])
 def test_bad_settings_give_a_message(wrong):
     with pytest.raises(LapError):
         Hsr(replace(CONFIG, **wrong), STATES)

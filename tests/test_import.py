@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from tiny import check_folder
 
 from lap_nb.cli.main import main
 from lap_nb.core.errors import LapError
-from lap_nb.datasets.check import check_folder
 from lap_nb.datasets.custom import read_custom
 from lap_nb.datasets.table import read_table
 from lap_nb.datasets.writing import write_dataset

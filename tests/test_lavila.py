@@ -8,10 +8,10 @@ from lap_nb.core.device import CPU, Hardware, seeded
 from lap_nb.core.errors import LapError
 from lap_nb.core.schedule import Schedule
 from lap_nb.core.weights import load_weights
-from lap_nb.lap import lavila
-from lap_nb.lap.captioner import CaptionerTrainer
-from lap_nb.lap.captions import CaptionSampling, Forcing
-from lap_nb.lap.lavila import load_narrator
+from lap_nb.lap.captioner import lavila
+from lap_nb.lap.captioner.lavila import load_narrator
+from lap_nb.lap.captioner.options import CaptionSampling, Forcing
+from lap_nb.lap.captioner.trainer import CaptionerTrainer
 
 DESCRIPTIONS = ["red", "lime", "blue"]
 CLIPS, ACTIONS = plain_clips(), torch.arange(3)
@@ -50,7 +50,7 @@ def test_each_published_layout_loads_and_captions(load, sizes, gates):
     captioner = load(**sizes)
     assert list(captioner.decoder.gates) == gates
     assert captioner.reader.encoder.prepare(CLIPS.frames[0](1)).shape[-1] == sizes["patch"] * sizes["grid"]
-    assert captioner.caption(CLIPS[:1], CaptionSampling(count=2)).nll.isfinite().all()
+    assert captioner.caption(CLIPS[:1], CaptionSampling(captions=2)).nll.isfinite().all()
 
 
 @torch.no_grad()
@@ -96,9 +96,9 @@ def test_professor_forcing_teaches_it_and_only_trained_weights_are_stored(load, 
     parts = {".".join(name.split(".")[:2]) for name in load_file(folder / "weights.safetensors")}
     assert parts == {"reader.pooler", "decoder.gates"}
     again = load(sharpen, options)
-    assert again.caption(CLIPS, CaptionSampling(count=3)).most_likely() != DESCRIPTIONS
+    assert again.caption(CLIPS, CaptionSampling(captions=3)).most_likely() != DESCRIPTIONS
     load_weights(again, folder)
-    assert again.caption(CLIPS, CaptionSampling(count=3)).most_likely() == DESCRIPTIONS
+    assert again.caption(CLIPS, CaptionSampling(captions=3)).most_likely() == DESCRIPTIONS
     assert again.log_likelihoods(CLIPS).argmax(1).tolist() == [0, 1, 2]
 
 
@@ -117,7 +117,7 @@ def test_checkpointing_leaves_every_gradient_as_it_was(load, hardware):
 
 
 def test_sparing_memory_changes_no_caption(load, monkeypatch):
-    captioner, sampling = load(), CaptionSampling(count=4)
+    captioner, sampling = load(), CaptionSampling(captions=4)
     at_once = captioner.caption(CLIPS, sampling)
     monkeypatch.setattr(lavila, "_CONTEXT_BYTES", 1)
     assert captioner.caption(CLIPS, sampling).texts == at_once.texts

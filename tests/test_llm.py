@@ -20,10 +20,10 @@ from lap_nb.authoring.local_llm import LocalModel
 from lap_nb.cli.main import main
 from lap_nb.core.cache import Cache
 from lap_nb.core.errors import LapError
-from lap_nb.hsr.graphs import load_graphs
 from lap_nb.problem.dataset import Action, Dataset, Step, Video
 from lap_nb.problem.descriptions import describe_actions
 from lap_nb.problem.entries import DESCRIPTIONS, GRAPHS
+from lap_nb.problem.graphs import load_graphs
 from lap_nb.video.decoding import write_video
 
 KEY = "sk-made-up-for-this-test"

@@ -62,11 +62,11 @@ def test_a_row_is_sixteen_frames_of_its_second_and_black_after_the_end(folder, t
     video = tmp_path / "video.mp4"
     write_video(video, np.random.default_rng(0).integers(0, 256, (40, 32, 48, 3), dtype=np.uint8), rate=16)
     encoder = load_s3d_encoder(folder, CPU, frame_size=32)
-    rows = encoder.encode_seconds(video, [2, 0, 1])
+    rows = np.stack([*encoder.encode([(video, [2, 0, 1])])])
     frames = torch.zeros(48, 32, 32, 3)
     frames[:40] = torch.from_numpy(read_frames(video, np.arange(40) / 16)[:, :, 8:40] / 255)
     expected = encoder.network(frames.unflatten(0, (3, 16)).permute(0, 4, 1, 2, 3))[[2, 0, 1]]
     assert rows.dtype == np.float32 and rows.shape == (3, 512)
     np.testing.assert_allclose(rows, expected, atol=1e-4, rtol=1e-4)
     assert np.abs(rows[1] - rows[2]).max() > 1e-2
-    assert encoder.encode_seconds(video, []).shape == (0, 512)
+    assert not [*encoder.encode([(video, [])])]

@@ -11,9 +11,10 @@ import pytest
 from tiny import ACTIONS, SECONDS_A_STEP
 
 import lap_nb
-from lap_nb.runs.catalogue import METHODS
+from lap_nb.runs.catalogue import METHODS, uses_labels
+from lap_nb.runs.joined import default_settings
 
-LABEL_FREE = [name for name, method in METHODS.items() if not method.uses_test_labels]
+LABEL_FREE = [name for name in METHODS if not uses_labels(default_settings(name))]
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +91,9 @@ QUESTIONS = [
 ]
 
 
-@pytest.mark.parametrize("method", [name for name, kind in METHODS.items() if "next" in kind.answers])
+@pytest.mark.parametrize(
+    "method", [name for name, kind in METHODS.items() if "next" in kind.abilities(default_settings(name))]
+)
 @pytest.mark.parametrize("question", QUESTIONS, ids=["length", "next", "task"])
 def test_scrambling_leaves_the_other_questions_unchanged_unless_the_truth_is_given(
     method, question, tiny, tmp_path

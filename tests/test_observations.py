@@ -18,8 +18,6 @@ from PIL import Image
 from lap_nb.core.cache import Cache
 from lap_nb.core.device import CPU, Hardware, seeded
 from lap_nb.core.errors import LapError
-from lap_nb.core.fingerprints import fingerprint
-from lap_nb.core.pretrained import model_identity
 from lap_nb.core.schedule import Schedule
 from lap_nb.datasets.demo import demo_dataset
 from lap_nb.datasets.readers import read_benchmark
@@ -144,19 +142,20 @@ def test_no_change_gets_stale_features(observer, glimpses, tmp_path):
     assert len({features.numpy().tobytes() for features in seen}) == 5
 
 
-def test_edited_code_gets_no_stale_features(observer, glimpses, monkeypatch):
+def test_a_new_format_version_gets_no_stale_features(observer, glimpses, monkeypatch):
     before = observer.observe(glimpses[:1]).features
     monkeypatch.setattr(decoding, "_upright", lambda pixels, *_: 255 - pixels)
+    monkeypatch.setattr(frame_cache, "_VERSION", frame_cache._VERSION + 1)
     assert not torch.equal(observer.observe(glimpses[:1]).features, before)
 
 
-def test_features_that_release_0_1_0_cached_are_found(observer, glimpses, encoded, monkeypatch):
-    monkeypatch.setattr(frame_cache, "is_released", lambda code: True)  # The list has tests of its own.
-    key = fingerprint(model_identity(observer.frame_encoder), 0, "cpu in float32")
-    wanted = {glimpses[0].video.video_file: [1500, 2500, 3500]}
-    frame_cache.cached_features(wanted, lambda _, moments: np.float32(moments)[:, None], key, observer.cache)
-    assert (observer.cache.root / "frames" / fingerprint(1, key)).is_dir()
-    assert observer.observe(glimpses[:1]).features.flatten().tolist() == [1500, 2500, 3500] and not encoded
+def cached_features(wanted, encode, cache):
+    keys = {video: frame_cache.content_key(video, cache) for video in wanted}
+
+    def encode_all(requests):
+        return (vector for video, moments in requests for vector in encode(video, moments))
+
+    return frame_cache.cached_moments(wanted, keys, encode_all, cache.root / "frames")
 
 
 def test_an_accelerator_gets_whole_batches_and_the_same_vectors(observer, glimpses, encoded, monkeypatch):
@@ -231,11 +230,11 @@ def test_a_killed_process_is_resumed(tmp_path, monkeypatch, capsys):
 
     if (child := os.fork()) == 0:
         try:
-            frame_cache.cached_features(wanted, encode, "key", cache)
+            cached_features(wanted, encode, cache)
         finally:
             os._exit(1)
     assert os.WTERMSIG(os.waitpid(child, 0)[1]) == signal.SIGKILL
-    assert frame_cache.cached_features(wanted, encode, "key", cache)[video] == {n: [n] for n in range(10)}
+    assert cached_features(wanted, encode, cache)[video] == {n: [n] for n in range(10)}
     assert asked == [6, 7, 8, 9]
     assert "Resuming the frame encoding at frame 6 of 10" in capsys.readouterr().err
 
@@ -279,7 +278,7 @@ def test_two_runs_divide_the_videos_between_them(tmp_path):
         return [np.float32([ord(path.name) + moment]) for moment in moments]
 
     def run():
-        results.append(frame_cache.cached_features(wanted, encode, "key", Cache(tmp_path / "cache")))
+        results.append(cached_features(wanted, encode, Cache(tmp_path / "cache")))
 
     other = threading.Thread(target=run)
     other.start()

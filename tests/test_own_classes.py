@@ -1,6 +1,7 @@
 """A user's method, recogniser, denoiser or text encoder works wherever a built-in one does."""
 
 import json
+import re
 import traceback
 
 import numpy as np
@@ -122,13 +123,17 @@ def test_a_run_folder_never_decides_what_is_imported(setting, common, tiny, tmp_
             )
 
 
-def test_all_three_parts_swap_and_an_edit_rebuilds_only_its_own_stage(mine, common, tiny, tmp_path):
+def test_all_three_parts_swap_and_with_versions_an_edit_rebuilds_only_its_own_stage(
+    mine, common, tiny, tmp_path
+):
     parts = {
         "recogniser": f"{mine}:Centroids",
         "denoiser": f"{mine}:Linear",
         "text_encoder": f"{mine}:Letters",
     }
     options = common | parts | {"method": "lap-marginal", "planner_steps": 60, "samples": 2, "hidden": 24}
+    versioned = re.sub(r"(?m)^(class .*)$", r"\1\n    version = 1", MINE)
+    mine.write_text(versioned)
 
     def built():
         run = lap_nb.run(out=tmp_path / "run", **options)
@@ -142,10 +147,10 @@ def test_all_three_parts_swap_and_an_edit_rebuilds_only_its_own_stage(mine, comm
     assert "name your class" in WhatIf(Footage(run)).limits["override"]
     assert [*WhatIf(Footage(run), **parts).outcome(Question(0, overrides=(4, None))).plans][0][0] == 4
     assert built()[1] == [1, 1, 1, 0] and mine.with_suffix(".log").read_text() == "recogniser\n"
-    mine.write_text(MINE.replace("-1.0 *", "+1.0 *"))
+    mine.write_text(versioned.replace("-1.0 *", "+1.0 *"))
     run, counts = built()
     assert counts == [2, 1, 1, 0] and run.metrics["start_accuracy"] < 100
-    mine.write_text(MINE.replace(".relu()", ".tanh()"))
+    mine.write_text(versioned.replace(".relu()", ".tanh()"))
     assert built()[1] == [2, 2, 1, 0]
 
 
@@ -162,17 +167,17 @@ def test_a_sweep_takes_files_and_classes_and_gives_each_its_own_options(mine, co
     assert swept.failures == {}
     found = {run.metrics["settings"]["method"]: run.metrics["options"] for run in swept.runs.values()}
     assert found == {"Nearest": {"k": 2, "samples": 7}, "First": {}}
-    written = [(run.folder / "metrics.json").stat().st_mtime_ns for run in swept.runs.values()]
-    assert [
-        (run.folder / "metrics.json").stat().st_mtime_ns for run in lap_nb.sweep(**given).runs.values()
-    ] == written
+    assert all("def plan(" in run.metrics["classes"]["method"]["source"] for run in swept.runs.values())
+    lap_nb.sweep(**given | {"grid": {"method": [f"{mine}:Nearest"], "k": [2]}})
+    assert mine.with_suffix(".log").read_text() == "method\nmethod\n", "Its helpers may have changed"
 
 
 def test_an_ignored_option_gets_a_warning(common, tmp_path, capsys):
     lap_nb.run(out=tmp_path / "quiet", method="probe", **common)
     assert "Warning" not in capsys.readouterr().err
-    lap_nb.run(out=tmp_path / "warned", method="probe", threshold=0.9, **common)
-    assert "Warning: probe ignores threshold" in capsys.readouterr().err
+    lap_nb.run(out=tmp_path / "warned", method="probe", hsr_qa=False, **common)
+    assert "Warning: probe ignores hsr_qa" in capsys.readouterr().err
+    assert lap_nb.open_run(tmp_path / "warned").metrics["settings"]["hsr_qa"] is True
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ from published_models import write_lavila, write_llava, write_milnce
 
 import lap_nb
 from lap_nb.cli.main import main
+from lap_nb.core.weights import load_tensors
 from lap_nb.datasets.demo import DEMO_ACTIONS
+from lap_nb.lap.matcher.matchers import rouge_scores
 
 QUICK = (
     "demo_videos=3 frame_size=32 captioner_steps=2 captioner_batch=3 captions=2"
@@ -59,8 +61,13 @@ def test_the_narrator_under_the_paper_preset(folder, tmp_path, capsys):
 
 def test_a_video_llm_feeds_the_same_matching_and_planning(folder, tmp_path):
     run = run_demo(folder, tmp_path, "--preset", "smoke", "--captioner", f"hub:{folder}/llava")
-    assert len(run.captions) == len(run.predictions) > 0
-    assert all(len(record["recognised"]) == 2 for record in run.predictions)
+    descriptions = [action["description"] for action in run.actions]
+    best = [rouge_scores(clip["texts"], descriptions).max() for pair in run.captions for clip in pair]
+    assert best == pytest.approx(
+        [score for record in run.predictions for score in record["scores"]], abs=1e-5
+    )
+    assert [end < 0 for record in run.predictions for end in record["recognised"]] == [b < 0.5 for b in best]
+    assert any("lora_" in name for name in load_tensors(run.folder / "model/captioner/weights.safetensors"))
 
 
 def test_s3d_features_condition_the_planner(folder, tmp_path):

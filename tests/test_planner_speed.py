@@ -7,9 +7,9 @@ import torch
 
 from lap_nb.benchmarks.planning import planning_contest, unet_twins
 from lap_nb.core.device import CPU, seeded
-from lap_nb.lap.conditions import Conditions
-from lap_nb.lap.convolutions import ShortConv
-from lap_nb.lap.planner_config import PlannerConfig
+from lap_nb.lap.planner.conditions import Conditions
+from lap_nb.lap.planner.convolutions import ShortConv
+from lap_nb.lap.planner.denoiser import PlannerConfig
 
 DATA = Path(__file__).parents[2] / "shared/data"
 

@@ -1,7 +1,5 @@
 """A text encoder is pooled as its own files say, and a stored run keeps what it was trained with."""
 
-import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -15,22 +13,23 @@ from lap_nb.runs.presets import stored_settings
 TEXTS = ["boil water", "spread jam on warm toast"]
 
 
-def encoder_with(pooling, tiny, tmp_path):
-    folder = shutil.copytree(tiny["text_encoder"], tmp_path / "encoder")
-    modules = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
-    (folder / "modules.json").write_text(json.dumps(modules))
-    (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
-    return str(folder)
+def encoder_with(pooling, tiny, tmp_path, dense=False):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    layers = [modules.Transformer(tiny["text_encoder"]), modules.Pooling(32, pooling)]
+    layers += [modules.Dense(32, 5)] if dense else []
+    SentenceTransformer(modules=layers, device="cpu").save(folder := str(tmp_path / "encoder"))
+    return folder
 
 
 @pytest.mark.parametrize(
     ("pooling", "reduce"),
     [
-        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda tokens: tokens[0]),
-        ({"pooling_mode_mean_tokens": True}, lambda tokens: tokens.mean(0)),
-        ({"pooling_mode_max_tokens": True}, lambda tokens: tokens.amax(0)),
-        ({"pooling_mode": "lasttoken"}, lambda tokens: tokens[-1]),
+        ("cls", lambda tokens: tokens[0]),
+        ("mean", lambda tokens: tokens.mean(0)),
+        ("max", lambda tokens: tokens.amax(0)),
+        ("lasttoken", lambda tokens: tokens[-1]),
     ],
 )
 def test_the_models_own_pooling_is_used(pooling, reduce, tiny, tmp_path):
@@ -42,11 +41,15 @@ def test_the_models_own_pooling_is_used(pooling, reduce, tiny, tmp_path):
     torch.testing.assert_close(embed_texts(TEXTS, folder), normalize(torch.stack(alone)))
 
 
-def test_a_pooling_that_we_lack_is_refused(tiny, tmp_path):
-    with pytest.raises(lap_nb.LapError, match="pools by weightedmean_tokens"):
-        embed_texts(TEXTS, encoder_with({"pooling_mode_weightedmean_tokens": True}, tiny, tmp_path))
+def test_later_layers_apply_unless_a_pooling_is_named(tiny, tmp_path):
+    folder = encoder_with("cls", tiny, tmp_path, dense=True)
+    assert embed_texts(TEXTS, folder).shape == (2, 5)
+    for named, same in (("own", "cls"), ("mean", "auto")):
+        bare = embed_texts(TEXTS, tiny["text_encoder"], pooling=same)
+        torch.testing.assert_close(embed_texts(TEXTS, folder, pooling=named), bare)
 
 
-def test_a_run_of_the_first_release_keeps_the_mean():
-    run = lap_nb.open_run(Path(__file__).parent / "stored/0.1.0/runs/lap")
-    assert stored_settings(run.metrics, run.folder, {}).text_pooling == "mean"
+@pytest.mark.parametrize(("stored", "pooling"), [("0.1.0/runs/lap", "mean"), ("0.2.0/runs/lap-small", "own")])
+def test_a_stored_run_keeps_the_pooling_that_it_was_trained_with(stored, pooling):
+    run = lap_nb.open_run(Path(__file__).parent / "stored" / stored)
+    assert stored_settings(run.metrics, run.folder, {}).text_pooling == pooling

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import lap_nb
+from lap_nb.problem.tasks import Task
+from lap_nb.procedure.method import counting_search
 from lap_nb.procedure.model import fit_network
-from lap_nb.procedure.planner import Planner
-from lap_nb.procedure.task import Task
 from lap_nb.runs.advisers import load_method
 from lap_nb.video.clips import Clips
 
@@ -19,6 +19,12 @@ SNACK = "# snack\n1. slice bread\n2. warm toast\n3. spread jam\n4. stir cup\n"
 
 def named(actions, size):
     return torch.eye(size)[actions].log()
+
+
+def learned_search(tasks, actions):
+    search = counting_search(tasks, actions)
+    search.planner.use(tasks, fit_network([*search.planner.models.values()], seed=0).state_dict())
+    return search
 
 
 def run(tiny, out, **changes):
@@ -54,7 +60,7 @@ def test_a_held_out_task_changes_nothing_that_is_learned(tiny, tmp_path):
         {path.relative_to(one.folder): path.read_bytes() for path in one.folder.glob("model/*/*")}
         for one in (before, after)
     ]
-    assert len(learned[0]) >= 8 and learned[0] == learned[1]
+    assert len(learned[0]) == 4 and learned[0] == learned[1]
     assert {action for record in after.predictions for action in record["plan"]} <= {4, 5, 6, 7}
 
 
@@ -92,7 +98,7 @@ def test_with_few_videos_it_repeats_every_plan_that_counts_are_sure_of(videos):
     orders = [chance.sample(range(first, first + 6), 6) for first in (0, 6)]
     tasks = {str(number): Task([order] * videos) for number, order in enumerate(orders)}
     torch.manual_seed(0)
-    planner = Planner(tasks, fit_network([*tasks.values()], seed=0))
+    planner = learned_search(tasks, 12)
     truth = torch.tensor([order[first : first + 4] for order in orders for first in range(3)])
     answer = planner.between(named(truth[:, 0], 12), named(truth[:, -1], 12), horizon=4)
     assert torch.equal(answer.proposals.plans[:, 0], truth)
@@ -100,8 +106,8 @@ def test_with_few_videos_it_repeats_every_plan_that_counts_are_sure_of(videos):
 
 def test_a_task_too_large_for_the_network_is_counted():
     task = Task([list(range(first, first + 10)) for first in range(0, 3000, 10)])
-    planner = Planner({"": task}, fit_network([task], seed=0))
-    assert planner.networks == {"": None}
+    planner = learned_search({"": task}, 3000)
+    assert not planner.planner.grows_plans("")
     scores = torch.full((3, 3000), -1e4).index_put_(
         (torch.arange(3), torch.tensor([20, 21, 23])), torch.tensor(0.0)
     )
@@ -111,6 +117,6 @@ def test_a_task_too_large_for_the_network_is_counted():
 
 def test_a_step_that_is_written_twice_is_followed_both_times():
     steps = [0, 1, 2, 1, 3]
-    planner = Planner({"": Task((), steps, [(0, 1), (1, 2), (2, 3), (3, 4)])})
+    planner = counting_search({"": Task((), steps, [(0, 1), (1, 2), (2, 3), (3, 4)])}, 4)
     answer = planner.after([named(steps[:done], 4) for done in range(1, 6)], horizon=1)
     assert [[*answer.proposals.ranked(n)][0] for n in range(5)] == [(1,), (2,), (1,), (3,), ()]

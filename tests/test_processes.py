@@ -21,7 +21,7 @@ from lap_nb.core.checkpoints import TrainingState
 from lap_nb.core.processes import Team, current_team
 from lap_nb.core.schedule import Schedule
 from lap_nb.core.weights import load_tensors
-from lap_nb.lap.from_features import FeatureCaptioner
+from lap_nb.lap.captioner.from_features import FeatureCaptioner
 
 pytestmark = needs_fork
 LOOPBACK = {

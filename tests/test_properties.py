@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 from sklearn.metrics import jaccard_score
 
-from lap_nb.lap.rouge import rouge_scores
+from lap_nb.lap.matcher.matchers import rouge_scores
 from lap_nb.problem.intervals import bootstrap_interval
-from lap_nb.problem.metrics import calibration_error, success_at_coverage, window_scores
+from lap_nb.problem.measures import record_scores
+from lap_nb.problem.metrics import calibration_error, success_at_coverage
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 ACTIONS = 6
@@ -24,7 +25,8 @@ def plan_and_truth(draw):
 
 
 def score(plan, truth):
-    return {name: values.item() for name, values in window_scores([plan], [truth]).items()}
+    scores = record_scores([{"plan": plan, "truth": truth}])
+    return {name: scores[name].item() for name in ("sr", "macc", "macc_order_free", "msiou")}
 
 
 @seeded

@@ -12,11 +12,10 @@ from lap_nb.baselines.pdpp import TaskClassifier
 from lap_nb.core import cache, training, weights
 from lap_nb.core.checkpoints import TrainingState
 from lap_nb.hsr.model import Hsr
-from lap_nb.lap import marginal_method as lap_marginal
-from lap_nb.lap.from_features import FeatureCaptioner
-from lap_nb.lap.planner import Planner
-from lap_nb.problem import text_encoders
-from lap_nb.runs import saving
+from lap_nb.lap.captioner.from_features import FeatureCaptioner
+from lap_nb.lap.planner.model import PlanDiffusion
+from lap_nb.problem import pair_search, text_encoders
+from lap_nb.runs import runner, saving
 from lap_nb.video import frame_cache
 
 pytestmark = needs_fork
@@ -58,21 +57,22 @@ def writing(name):
 # For each run, the places where it is stopped in turn, and what the next attempt must then say.
 ORDEALS = {
     "lap": [
-        (at_call(text_encoders, "embed_texts"), "Resuming the embeddings at step 0"),
         (at_step(FeatureCaptioner, 0), "Resuming the captioner at step 0"),
         (at_step(FeatureCaptioner, 3), "Resuming the captioner at step 3 of 8"),
         (halfway_through_a_checkpoint, "Resuming the captioner at step 6 of 8"),
-        (at_step(Planner, 11), "Resuming the planner at step 11 of 12"),
+        (at_call(text_encoders, "embed_texts"), "Resuming the embeddings at step 0"),
+        (at_step(PlanDiffusion, 11), "Resuming the planner at step 11 of 12"),
         (sealing("planner"), "Resuming the planner at step 12 of 12"),
+        (at_call(runner, "seal"), "Resuming the run"),
         (at_call(FeatureCaptioner, "caption", count=3), "Resuming the captions at clip 8 of 16"),
-        (at_call(Planner, "propose"), "Resuming the run"),
-        (at_call(saving, "_copy", count=3), "Resuming at the last step, which is saving"),
+        (at_call(PlanDiffusion, "propose"), "Resuming the run"),
+        (writing("actions.json"), "Resuming at the last step, which is saving"),
         (writing("metrics.json"), "Resuming at the last step, which is saving"),
     ],
     "lap-fused": [
-        (at_call(lap_marginal, "learn_pair_prior"), "Resuming the prior at step 0"),
+        (at_call(pair_search, "learn_pair_prior"), "Resuming the run"),
         (at_call(FeatureCaptioner, "log_likelihoods", count=2), "Resuming the likelihoods at clip 4 of 16"),
-        (at_call(lap_marginal, "fit_evidence_weights"), "Resuming the calibration at step 0"),
+        (at_call(pair_search, "fit_evidence_weights"), "Resuming the run"),
     ],
     "hsr": [
         (at_call(text_encoders, "embed_texts"), "Resuming the states at step 0"),
@@ -81,7 +81,7 @@ ORDEALS = {
     "pdpp": [
         (at_call(frame_cache, "_save", count=7), "Resuming the frame encoding at frame 6 of"),
         (at_step(TaskClassifier, 5), "Resuming the task classifier at step 5 of 12"),
-        (at_step(Planner, 5), "Resuming the planner at step 5 of 12"),
+        (at_step(PlanDiffusion, 5), "Resuming the planner at step 5 of 12"),
     ],
 }
 
@@ -118,6 +118,6 @@ def test_a_resumed_run_repeats_no_step(tiny, tmp_path):
             print(state.step, file=file)
         return False
 
-    Child(tmp_path / "run", options, lambda: (save_often(), at_step(Planner, 9)(send(9)))).wait()
+    Child(tmp_path / "run", options, lambda: (save_often(), at_step(PlanDiffusion, 9)(send(9)))).wait()
     finish(tmp_path / "run", options, lambda: before_call(TrainingState, "advance", None, when=note))
     assert steps.read_text().split() == ["9", "10", "11"]

@@ -15,9 +15,9 @@ from lap_nb.authoring.drafts import Drafts
 from lap_nb.core.checkpoints import TrainingState, load_checkpoint
 from lap_nb.core.device import CPU
 from lap_nb.core.schedule import Schedule
-from lap_nb.hsr.graphs import load_graphs
 from lap_nb.problem.dataset import Action, Dataset
 from lap_nb.problem.descriptions import describe_actions
+from lap_nb.problem.graphs import load_graphs
 
 STORED = Path(__file__).with_name("stored")
 
@@ -40,14 +40,14 @@ def test_a_stored_run_opens_and_plans_as_it_did(folder, monkeypatch):
         answer = lap_nb.next_steps(run, "start.npy", task=first["task"], device="cpu")
     elif folder.name == "length":
         ends = [f"text:{name}" for name in run.names(first["truth"])]
-        answer = lap_nb.plan(run, ends[0], ends[-1], horizon=3, device="cpu")
+        answer = lap_nb.plan(run, ends[0], ends[-1], horizon=len(first["plan"]), device="cpu")
         assert answer.recognised == run.names(first["recognised"])
-        return
     else:
         own = {"method": "mine.py:Nearest"} if folder.name == "own" else {}
         answer = lap_nb.plan(run, "start.npy", "goal.npy", device="cpu", **own)
     assert answer.plans[0].ids == first["plan"]
-    assert answer.plans[0].probability == pytest.approx(first["probability"], abs=0.03)
+    if folder.name != "length":  # Its run shared the probability among four lengths.
+        assert answer.plans[0].probability == pytest.approx(first["probability"], abs=0.03)
 
 
 def test_the_second_releases_new_files_open(tmp_path):

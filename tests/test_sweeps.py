@@ -23,7 +23,7 @@ import lap_nb
 from lap_nb.batch import launching
 from lap_nb.cli.main import main
 from lap_nb.core.cache import locked
-from lap_nb.runs.notebooks import execute_notebook
+from lap_nb.runs.notebooks import execute_notebook, notebooks_folder
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals and shell scripts")
 
@@ -85,6 +85,31 @@ def test_a_sweep_goes_past_a_failure_and_skips_what_is_done(tiny, tmp_path, caps
     assert table(out)[0]["sr"] == "" and finished.read_bytes() == before
 
 
+def test_what_is_saved_in_the_run_notebook_reaches_no_sweep(tiny, tmp_path, monkeypatch):
+    notebook = nbformat.read(notebooks_folder() / "run.ipynb", 4)
+    (place,) = (n for n, cell in enumerate(notebook.cells) if cell.metadata.get("tags") == ["parameters"])
+    notebook.cells[place].source += "\nhorizon = 4\nshort_videos = 'drop'"
+    notebook.cells.insert(place + 1, nbformat.v4.new_code_cell("seed = 7"))
+    nbformat.write(notebook, path := tmp_path / "edited.ipynb")
+    monkeypatch.setattr(launching, "execute_notebook", lambda _, *a, **k: execute_notebook(path, *a, **k))
+    swept = lap_nb.sweep(
+        out=tmp_path / "out", grid={"seed": [0]}, method="lookup", dataset="custom", data=tiny["data"]
+    )
+    (settings,) = (run.metrics["settings"] for run in swept.runs.values())
+    assert (settings["horizon"], settings["short_videos"], settings["seed"]) == (3, "pad", 0)
+
+
+def test_a_run_that_is_not_the_one_asked_for_gets_no_row(tiny, tmp_path, monkeypatch):
+    def at_another_horizon(path, output, parameters, **options):
+        in_this_process(path, output, parameters | {"horizon": 4})
+
+    monkeypatch.setattr(launching, "execute_notebook", at_another_horizon)
+    swept = lap_nb.sweep(
+        out=tmp_path, grid={"seed": [0]}, method="lookup", dataset="custom", data=tiny["data"]
+    )
+    assert "horizon was 4" in str(swept.failures) and swept.rows[0]["sr"] is None
+
+
 def test_the_table_pools_seeds_and_the_grid_can_grow(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(launching, "execute_notebook", in_this_process)
     (config := tmp_path / "fixed.toml").write_text('method = "lap-vo"\ndevice = "cpu"\nhorizon = 9')
@@ -130,7 +155,7 @@ def test_each_job_has_a_gpu_and_a_crash_costs_one_job(tmp_path, monkeypatch):
     assert (tmp_path / "False" / "run.log").read_text().split()[-1] in ("4", "7")
 
 
-def test_an_interrupt_ends_the_kernel_and_starts_no_more(tmp_path, monkeypatch):
+def test_an_interrupt_ends_the_kernel_and_starts_no_more(tmp_path, monkeypatch, request):
     code = "import os, pathlib, time\npathlib.Path(out, str(os.getpid())).touch()\ntime.sleep(600)"
     use_notebook(code, tmp_path, monkeypatch)
 
@@ -138,6 +163,9 @@ def test_an_interrupt_ends_the_kernel_and_starts_no_more(tmp_path, monkeypatch):
         wait_for(lambda: list(tmp_path.glob("first/[0-9]*")))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    # A job that a shell started in the background ignores SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         list(

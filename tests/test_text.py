@@ -10,17 +10,34 @@ WESTERN = ["rühren", "añadir", "“stir” – well", "½ cup at 20°", "l’�
 OTHER = ["мешать", "搅拌", "حرّك", "हिलाना", "🍳🍳🍳🍳", "# coding: latin-1 é"]
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_text_reads_the_same_in_every_encoding(tmp_path, encoding):
     path = tmp_path / "text"
-    for words in WESTERN if encoding == "cp1252" else WESTERN + OTHER:
+    for words in WESTERN + OTHER:
         for text in (f"video,action\na,{words}\n" * 40, f"{words}\nvideo,action,start,end\n"):
             path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
             doubts = []
             assert read_text(path, warn=doubts.append) == text
-            assert bool(doubts) == (encoding == "cp1252" and not text.isascii())
+            assert not doubts
+
+
+@pytest.mark.parametrize(
+    ("actions", "encoding"),
+    [
+        (["Teig rühren", "Öl erhitzen", "“Soße” – würzen"], "cp1252"),
+        (["añadir azúcar", "batir los huevos"], "cp1252"),
+        (["налить воду в чайник", "размешать сахар"], "cp1251"),
+        (["把水烧开", "加入茶叶并搅拌"], "gbk"),
+        (["お湯を沸かす", "よく混ぜる"], "shift_jis"),
+    ],
+)
+def test_a_code_page_is_guessed_and_a_sample_shown(tmp_path, actions, encoding):
+    text = "video,action,start,end\n" + "".join(
+        f"v{n},{action},1,2\n" for n in range(5) for action in actions
+    )
+    (path := tmp_path / "steps.csv").write_bytes(text.encode(encoding))
+    doubts = []
+    assert read_text(path, warn=doubts.append) == text and "line 2 gives" in doubts[0].cause
 
 
 def test_text_that_is_cut_off_is_refused(tmp_path):

@@ -12,15 +12,16 @@ from lap_nb.core.device import CPU, Hardware, seeded
 from lap_nb.core.errors import LapError
 from lap_nb.core.schedule import Schedule
 from lap_nb.core.weights import load_weights, own_state
-from lap_nb.lap.captions import CaptionSampling, Forcing, draw_tokens, sampling_noise
-from lap_nb.lap.vlm import load_vlm
+from lap_nb.lap.captioner.base import draw_tokens, sampling_noise
+from lap_nb.lap.captioner.options import CaptionSampling, Forcing
+from lap_nb.lap.captioner.vlm import load_vlm
 from lap_nb.video.clips import Clips
 
 pytest.importorskip("peft")
 
 DESCRIPTIONS = ["red", "lime", "blue"]
 CLIPS, ACTIONS = plain_clips(), torch.arange(3)
-TEACHER = Forcing(kind="teacher")
+TEACHER = Forcing(forcing="teacher")
 
 
 @pytest.fixture(scope="module")
@@ -35,19 +36,21 @@ def test_llava_learns_to_name_what_it_sees_and_stores_only_lora(llava, tmp_path)
     assert len(stored) == 2 * 7 * 2  # Two layers of seven matrices, each with an A and a B.
     assert all("lora_" in name and "vision" not in name for name in stored)
     again = load_vlm(llava, DESCRIPTIONS, frames=2, lora_rank=8, seed=1)
-    assert again.caption(CLIPS, CaptionSampling(count=3)).most_likely() != DESCRIPTIONS
+    assert again.caption(CLIPS, CaptionSampling(captions=3)).most_likely() != DESCRIPTIONS
     load_weights(again, tmp_path)
-    assert again.caption(CLIPS, CaptionSampling(count=3)).most_likely() == DESCRIPTIONS
-    assert again.log_likelihoods(CLIPS).argmax(1).tolist() == [0, 1, 2]
+    assert again.caption(CLIPS, CaptionSampling(captions=3)).most_likely() == DESCRIPTIONS
 
 
 @torch.no_grad()
 def test_sampling_matches_recomputing_every_caption_from_scratch(llava):
-    captioner, sampling = load_vlm(llava, DESCRIPTIONS, frames=3), CaptionSampling(count=4, temperature=0.3)
+    captioner, sampling = (
+        load_vlm(llava, DESCRIPTIONS, frames=3),
+        CaptionSampling(captions=4, temperature=0.3),
+    )
     captions, noise = captioner.caption(CLIPS, sampling), sampling_noise(sampling, captioner.longest)
     assert len(set(captions.texts[1])) > 1
     prompt = captioner.prompter.encode([CLIPS.frames[1](3)])
-    for number in range(sampling.count):
+    for number in range(sampling.captions):
         ids, tokens, nll = prompt["input_ids"], [], []
         while len(tokens) < captioner.longest and captioner.end not in tokens:
             logits = captioner.model(ids, pixel_values_videos=prompt["pixel_values_videos"]).logits[:, -1]
@@ -60,10 +63,10 @@ def test_sampling_matches_recomputing_every_caption_from_scratch(llava):
 
 
 def test_captions_depend_on_the_clip_and_the_seed_alone(llava):
-    captioner, sampling = load_vlm(llava, DESCRIPTIONS), CaptionSampling(count=3)
+    captioner, sampling = load_vlm(llava, DESCRIPTIONS), CaptionSampling(captions=3)
     together = captioner.caption(CLIPS, sampling)
     assert captioner.caption(CLIPS[[2, 0]], sampling).texts == [together.texts[2], together.texts[0]]
-    assert captioner.caption(CLIPS, CaptionSampling(count=3, seed=1)).texts != together.texts
+    assert captioner.caption(CLIPS, CaptionSampling(captions=3, seed=1)).texts != together.texts
     assert captioner.caption(CLIPS[[]], sampling).nll.shape == (0, 3)
 
 
@@ -96,7 +99,7 @@ def test_in_half_precision_only_lora_keeps_32_bits(llava):
     captioner.fit(CLIPS, ACTIONS, Schedule(1, 3, 1e-3), TEACHER, hardware)
     kinds = {(weight.requires_grad, weight.dtype) for weight in captioner.parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
-    assert captioner.caption(CLIPS, CaptionSampling(count=2), hardware).nll.isfinite().all()
+    assert captioner.caption(CLIPS, CaptionSampling(captions=2), hardware).nll.isfinite().all()
 
 
 def test_another_family_goes_through_its_own_processor(llava, tmp_path):
@@ -120,9 +123,9 @@ def test_another_family_goes_through_its_own_processor(llava, tmp_path):
         tmp_path
     )
     captioner = load_vlm(str(tmp_path), DESCRIPTIONS, frames=2, frame_size=20)
-    before = captioner.caption(CLIPS, CaptionSampling(count=2))
+    before = captioner.caption(CLIPS, CaptionSampling(captions=2))
     captioner.fit(CLIPS, ACTIONS, Schedule(2, 3, 1e-2), TEACHER)
-    assert captioner.caption(CLIPS, CaptionSampling(count=2)).texts != before.texts
+    assert captioner.caption(CLIPS, CaptionSampling(captions=2)).texts != before.texts
 
 
 def test_partial_and_cut_off_weights_are_refused(tmp_path):

@@ -5,6 +5,8 @@ import json
 import numpy as np
 import torch
 
+from lap_nb.datasets.check import inspect_folder
+
 ACTIONS = [
     "boil water",
     "drop teabag",
@@ -98,3 +100,8 @@ def tiny_options(folder):
 def as_arguments(options):
     """`options` as arguments of `lap-nb run`."""
     return [part for name, value in options.items() for part in ("--set", f"{name}={value}")]
+
+
+def check_folder(folder, **settings):
+    """Every error and warning that `lap-nb check` finds in a custom folder."""
+    return inspect_folder(folder, decode=True, **settings).problems

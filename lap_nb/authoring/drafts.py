@@ -13,9 +13,9 @@ from typing import Any
 
 from ..core.errors import LapError
 from ..core.files import check_output, read_document, write_document
-from ..hsr.graphs import TRIPLETS, graph_problems, parse_graph
 from ..problem.dataset import Action, Dataset
 from ..problem.entries import GRAPHS, Entry, match_entries, shipped_file
+from ..problem.graphs import TRIPLETS, graph_problems, parse_graph
 
 # %% ../../nbs/lib/authoring/05_drafts.ipynb #9a01c8fb
 Form = dict[str, str]

@@ -19,9 +19,9 @@ from .llm import Llm, UnusableReply
 from ..core.errors import LapError
 from ..core.files import check_output
 from ..core.progress import progress, say
-from ..hsr.graphs import StateGraph, graph_problems, parse_graph
 from ..problem.dataset import Action, Dataset
 from ..problem.entries import GRAPHS, Entry, match_entries
+from ..problem.graphs import StateGraph, graph_problems, parse_graph
 from ..video.decoding import read_frames
 
 # %% ../../nbs/lib/authoring/04_graph_writer.ipynb #fcb8303a

@@ -11,7 +11,7 @@ from typing import Any
 
 from .review import GraphReview
 from ..datasets.registry import read_dataset
-from ..hsr.method import graphs_file
+from ..problem.graphs import graphs_file
 from ..runs.presets import resolve_settings
 
 # %% ../../nbs/lib/authoring/09_reviewing.ipynb #b9a1af6e

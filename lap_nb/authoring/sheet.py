@@ -14,7 +14,7 @@ import ipywidgets as widgets
 
 from .drafts import SIDES, Form, from_form, to_form
 from ..hsr.graph_drawing import draw_state
-from ..hsr.graphs import TRIPLETS
+from ..problem.graphs import TRIPLETS
 
 # %% ../../nbs/lib/authoring/06_sheet.ipynb #e4025ad8
 class _RoundTrip:

@@ -6,7 +6,6 @@
 __all__ = ['CODE_WIDTH', 'CODE_SCALE', 'likeliest_walks', 'with_advice', 'KeppControls', 'Kepp']
 
 # %% ../../nbs/5_baselines/04_kepp.ipynb #7ba30915
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,16 +13,16 @@ from torch import Tensor
 
 from .state_method import check_vocabulary
 from ..core.device import generator
-from ..hsr.viterbi import count_transitions, viterbi
 from ..lap.controls import Inputs
-from ..lap.planner import Planner
-from ..lap.planner_stage import load_planner, planner_sampling, planner_stage
-from ..lap.visual import LapVisual, VisualControls, visual_pairs
-from ..problem.controls import Case
+from ..lap.planner.options import SamplerOptions, Sampling
+from ..lap.planner.trained import fit_diffusion, load_diffusion
+from ..lap.variants import LapVisual, VisualControls, visual_pairs
+from ..problem.asking import Case
 from ..problem.dataset import Dataset
 from ..problem.proposals import Proposals
-from ..problem.stages import read_tensors, tensor_stage
+from ..problem.stages import cached_tensors, copy_stage, read_tensors, write_tensors
 from ..problem.training_data import TrainingData
+from ..problem.viterbi import count_transitions, viterbi
 from ..video.clips import Clips
 
 # %% ../../nbs/5_baselines/04_kepp.ipynb #1250679c
@@ -51,8 +50,8 @@ def with_advice(pairs: Tensor, walks: Tensor, codes: Tensor) -> Tensor:
 class KeppControls(VisualControls):
     def inputs(self, case: Case) -> Inputs:
         kepp, pairs = self.load(), visual_pairs(*case.clips())
-        ends = kepp.name_ends(kepp.end_planner, pairs, case.chosen)
-        return kepp.conditions(pairs, ends, kepp.graph)[0], case.chosen, None
+        ends = kepp.name_ends(pairs, case.chosen)
+        return kepp.diffusion, kepp.conditions(pairs, ends)[0], case.chosen, None
 
 
 class Kepp(LapVisual):
@@ -71,43 +70,42 @@ class Kepp(LapVisual):
             "planners: LAP's loss and schedule, where KEPP's second weighs the ends five times",
         ]
 
-    def name_ends(self, planner: Planner, pairs: Tensor, known: Tensor | None = None) -> Tensor:
-        """The first and last action (windows, 2) that `planner` sees in `pairs`."""
-        sampling = replace(planner_sampling(self.settings), keep=1, beam_width=4)
-        return planner.propose(pairs[:, 0], pairs[:, 1], sampling, self.hardware, known).plans[:, 0, [0, -1]]
+    def name_ends(self, pairs: Tensor, known: Tensor | None = None) -> Tensor:
+        """The first and last action (windows, 2) that the first planner sees in `pairs`."""
+        sampling = Sampling.of(self.settings).model_copy(update={"top_plans": 1, "beam_width": 4})
+        proposals = self.end_planner.propose(pairs[:, 0], pairs[:, 1], sampling, self.hardware, known)
+        return proposals.plans[:, 0, [0, -1]]
 
-    def conditions(self, pairs: Tensor, ends: Tensor, graph: dict[str, Tensor]) -> Tensor:
-        walks = likeliest_walks(graph["transitions"], ends, self.settings.horizon)
-        return with_advice(pairs, walks, graph["codes"])
+    def conditions(self, pairs: Tensor, ends: Tensor) -> Tensor:
+        walks = likeliest_walks(self.graph["transitions"], ends, self.settings.horizon)
+        return with_advice(pairs, walks, self.graph["codes"])
 
-    def stages(self, data: TrainingData) -> dict[str, Path]:
+    def fit(self, data: TrainingData) -> None:
         pairs, plans, actions = visual_pairs(*data.ends()), data.plans(), len(data.dataset.actions)
         only_ends = plans[:, [0] * (plans.shape[1] - 1) + [-1]]
-        first = planner_stage(data, *pairs.unbind(1), visual=True, plans=only_ends)
+        self.end_planner = fit_diffusion(data, pairs, visual=True, plans=only_ends)
+        codes = torch.randn(actions, CODE_WIDTH, generator=generator(self.settings.seed, "codes"))
+        self.graph = {
+            "transitions": count_transitions(plans, actions),
+            "codes": CODE_SCALE * codes * self.end_planner.standardise.deviation,
+        }
+        inputs = [self.end_planner.folder.name, SamplerOptions.of(self.settings)]
+        guessed = cached_tensors(
+            data, "training ends", inputs, lambda: {"ends": self.name_ends(pairs)}, [type(self)]
+        )
+        self.diffusion = fit_diffusion(data, self.conditions(pairs, guessed["ends"]), visual=True)
 
-        def consult() -> dict[str, Tensor]:
-            planner = load_planner(first, self.settings)
-            codes = torch.randn(actions, CODE_WIDTH, generator=generator(self.settings.seed, "codes"))
-            return {
-                "transitions": count_transitions(plans, actions),
-                "codes": CODE_SCALE * codes * planner.standardise.deviation,
-                "training ends": self.name_ends(planner, pairs),
-            }
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        copy_stage(self.end_planner.folder, folder / "ends")
+        write_tensors(folder / "graph", self.graph)
 
-        inputs = [first.name, plans, replace(planner_sampling(self.settings), keep=1)]
-        folder = tensor_stage(data, "graph", inputs, consult, [type(self)])
-        graph = read_tensors(folder)
-        starts, goals = self.conditions(pairs, graph["training ends"], graph).unbind(1)
-        return {"ends": first, "graph": folder, "planner": planner_stage(data, starts, goals, visual=True)}
-
-    def load(self, parts: dict[str, Path]) -> None:
-        super().load(parts)
-        self.end_planner = load_planner(parts["ends"], self.settings)
-        self.graph = read_tensors(parts["graph"])
+    def restore(self, folder: Path) -> None:
+        super().restore(folder)
+        self.end_planner = load_diffusion(folder / "ends", self.settings)
+        self.graph = read_tensors(folder / "graph")
 
     def plan(self, starts: Clips, goals: Clips) -> Proposals:
         pairs = visual_pairs(starts, goals)
-        advised = self.conditions(pairs, self.name_ends(self.end_planner, pairs), self.graph)
-        return self.planner.propose(
-            advised[:, 0], advised[:, 1], planner_sampling(self.settings), self.hardware
-        )
+        start, goal = self.conditions(pairs, self.name_ends(pairs)).unbind(1)
+        return self.diffusion.propose(start, goal, Sampling.of(self.settings), self.hardware)

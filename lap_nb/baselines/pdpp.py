@@ -16,10 +16,10 @@ from ..core.device import CPU, Hardware, seeded
 from ..core.schedule import Schedule
 from ..core.training import train
 from ..core.weights import load_weights
-from ..lap.conditions import Standardiser
-from ..lap.planner_stage import planner_stage
-from ..lap.visual import LapVisual, visual_pairs
-from ..problem.stages import read_part, run_schedule, trained_stage
+from ..lap.planner.conditions import Standardiser
+from ..lap.planner.trained import fit_diffusion
+from ..lap.variants import LapVisual, visual_pairs
+from ..problem.stages import copy_stage, read_part, run_schedule, trained_stage
 from ..problem.training_data import TrainingData
 
 # %% ../../nbs/5_baselines/02_pdpp.ipynb #735da605
@@ -71,7 +71,7 @@ class TaskClassifier(nn.Module):
 class Pdpp(LapVisual):
     """Task-conditioned visual diffusion."""
 
-    def stages(self, data: TrainingData) -> dict[str, Path]:
+    def fit(self, data: TrainingData) -> None:
         pairs, tasks = visual_pairs(*data.ends()), data.tasks()
         config = {"width": pairs.shape[2], "tasks": int(tasks.max()) + 1, "seed": self.settings.seed}
         steps = min(max(200, len(pairs) // 5), self.options.planner_steps or 5000)
@@ -80,17 +80,22 @@ class Pdpp(LapVisual):
         def fit(folder: Path) -> None:
             TaskClassifier(**config).fit(pairs, tasks, schedule, self.hardware, folder)
 
-        return {
-            "task_classifier": trained_stage(
-                data, "task classifier", config, [config, pairs, tasks, schedule], fit
-            ),
-            "planner": planner_stage(data, pairs[:, 0], pairs[:, 1], visual=True, tasks=tasks),
-        }
+        self._load_classifier(
+            trained_stage(data, "task classifier", config, [config, pairs, tasks, schedule], fit)
+        )
+        self.diffusion = fit_diffusion(data, pairs, visual=True, tasks=tasks)
 
-    def load(self, parts: dict[str, Path]) -> None:
-        super().load(parts)
-        self.classifier = TaskClassifier(**read_part(parts["task_classifier"]))
-        load_weights(self.classifier, parts["task_classifier"])
+    def _load_classifier(self, folder: Path) -> None:
+        self.classifier, self.classifier_folder = TaskClassifier(**read_part(folder)), folder
+        load_weights(self.classifier, folder)
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        copy_stage(self.classifier_folder, folder / "task_classifier")
+
+    def restore(self, folder: Path) -> None:
+        super().restore(folder)
+        self._load_classifier(folder / "task_classifier")
 
     def tasks(self, pairs: Tensor) -> Tensor:
         return self.classifier.predict(pairs, self.hardware)

@@ -18,8 +18,8 @@ from torch.nn import functional
 from .state_method import StateMethod, StateNetwork, state_schedule
 from ..core.errors import LapError
 from ..core.schedule import Schedule
-from ..hsr.method import GraphOptions
 from ..problem.dataset import Dataset
+from ..problem.graphs import GraphOptions
 from ..problem.settings import Count, Rate, Share
 from ..problem.training_data import TrainingData
 from ..video.clips import Clips

@@ -17,8 +17,8 @@ from torch.nn import functional
 from .schema import WIDTH, StateEncoder
 from .state_method import StateMethod, StateNetwork, state_schedule
 from ..core.schedule import Schedule
-from ..hsr.method import GraphOptions
-from ..lap.visual import visual_pairs
+from ..lap.variants import visual_pairs
+from ..problem.graphs import GraphOptions
 from ..problem.settings import Count, Rate
 from ..video.clips import Clips
 

@@ -16,9 +16,10 @@ from ..core.cache import open_cache
 from ..core.errors import LapError
 from ..core.progress import say
 from ..datasets.registry import DATASETS
+from ..problem.parts import used_options
 from ..problem.settings import CommonSettings
 from ..runs.catalogue import Settings
-from ..runs.joined import choose_classes, own_classes, used_options
+from ..runs.joined import choose_classes, options_of, own_classes
 from ..runs.own_code import portable
 from ..runs.presets import read_config, resolve_settings
 from ..runs.saving import folder_name
@@ -62,13 +63,14 @@ def expand_grid(
     axes, stored = _axes(grid, fixed), read_config(Path(config)) if config else {}
     points: dict[str, Point] = {}
     combinations = [{**fixed, **dict(zip(axes, values, strict=True))} for values in product(*axes.values())]
-    read = {name for given in combinations for name in used_options(choose_classes(stored | given))}
+    classes = [kind for given in combinations for kind in choose_classes(stored | given).values()]
+    declared = {name for kind in classes for name in options_of(kind).model_fields}
     for given in combinations:
         named = stored | given
         given["data"] = _data_for(str(named.get("dataset")), named.get("data"))
-        settings = resolve_settings(given, config, tolerated=read)
+        settings = resolve_settings(given, config, tolerated=declared)
         # To run.ipynb a None means "not given", which would bring back the preset's value.
-        chosen = settings.model_dump(mode="json", include=set(named))
+        chosen = settings.model_dump(mode="json", include=named.keys() & settings.model_fields_set)
         parameters = {name: "none" if value is None else value for name, value in chosen.items()}
         parameters |= {
             slot: portable(named[slot], open_cache(settings.cache)) for slot in own_classes(settings)
@@ -77,6 +79,7 @@ def expand_grid(
         point = points.setdefault(name, Point(out / name, settings, parameters | {"out": str(out / name)}))
         if point.settings.classes != settings.classes:
             raise LapError(name, "would hold the runs of two classes with one name", "Rename one of them.")
+    read = {name for point in points.values() for name in used_options(point.settings)}
     if ignored := sorted({*stored, *fixed, *axes} - {*CommonSettings.model_fields} - read):
         say(f"Warning: every method here ignores {', '.join(ignored)}. See `lap-nb settings --method`.")
     return list(points.values())

@@ -6,6 +6,7 @@
 __all__ = ['Job', 'Outcomes', 'NOTEBOOK', 'PATIENCE_SECONDS', 'run_locally', 'slurm_options', 'run_on_slurm']
 
 # %% ../../nbs/lib/batch/02_launching.ipynb #4a00ee39
+import json
 import os
 import shutil
 import signal
@@ -21,6 +22,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..core.errors import LapError, first_line, suggest
+from ..core.parameters import JOB
 from ..core.progress import say
 from ..runs.notebooks import execute_notebook
 
@@ -35,7 +37,12 @@ def _attempt(
     job: Job, *, logged: bool = False, slot: Mapping[str, str] | None = None, stop: Event | None = None
 ) -> str | Path | None:
     """The job's outcome, or the lock that it would have had to wait for."""
-    folder, environment = Path(job["out"]), {"LAP_NB_PATIENCE": str(PATIENCE_SECONDS), **(slot or {})}
+    folder = Path(job["out"])
+    environment = {
+        "LAP_NB_PATIENCE": str(PATIENCE_SECONDS),
+        JOB: json.dumps(job, default=str),
+        **(slot or {}),
+    }
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "run.log").open("a", encoding="utf-8") if logged else nullcontext() as log:

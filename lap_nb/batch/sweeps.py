@@ -22,8 +22,8 @@ from ..problem.training_data import data_fingerprint
 from ..runs.catalogue import Settings
 from ..runs.provenance import files_fingerprint
 from ..runs.run_folder import Run
-from ..runs.runner import run_code, run_dataset
-from ..runs.saving import check_destination, reason_to_repeat
+from ..runs.runner import run_dataset
+from ..runs.saving import changed_settings, check_destination, reason_to_repeat
 
 # %% ../../nbs/lib/batch/03_sweeps.ipynb #2ae32679
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _is_finished(point: Point, known: dict[Settings, str]) -> bool:
         known[key] = data_fingerprint(run_dataset(settings), settings)
     fingerprints = {"data_fingerprint": known[key], "files_fingerprint": files_fingerprint(settings)}
     check_destination(point.folder, settings, fingerprints)
-    if reason_to_repeat(Run(point.folder), run_code(settings)):
+    if reason_to_repeat(Run(point.folder), settings):
         return False
     # A kill just after the run leaves its notebook half executed. Another go costs no training.
     with suppress(LapError, KeyError, TypeError):
@@ -79,6 +79,10 @@ def _collect(points: Sequence[Point], failures: dict[str, str]) -> dict[str, Run
     for point in (point for point in points if point.folder.name not in failures):
         try:
             _ = (run := Run(point.folder)).predictions
+            if changes := changed_settings(run, point.settings):  # A row is named by what really ran.
+                raise LapError(
+                    point.folder, f"is not the run that was asked for ({changes[0]})", "Delete it."
+                )
             runs[point.folder.name] = run
         except LapError as error:
             failures[point.folder.name] = str(error)

@@ -25,9 +25,10 @@ from ..core.files import check_output, write_document
 from ..core.progress import say
 from ..datasets.readers import read_benchmark
 from ..datasets.registry import read_dataset
-from ..lap.captioner import GatedCaptioner
-from ..lap.captioner_stage import TrainedCaptioner, captioner_schedule, captioner_stage
-from ..lap.captions import Forcing
+from ..lap.captioner.from_features import FastCaptioner
+from ..lap.captioner.model import GatedCaptioner
+from ..lap.captioner.options import Forcing
+from ..lap.captioner.trained import captioner_schedule
 from ..problem.descriptions import describe_actions
 from ..problem.training_data import TrainingData, make_observer
 from ..runs.presets import resolve_settings
@@ -40,7 +41,9 @@ KEYS = ("unet_step", "planning", "captions", "rouge", "professor_forcing", "vide
 def _captioner_contest(key: str, folder: Path, hardware: Hardware) -> Contest:
     settings = resolve_settings({"dataset": "captaincook4d", "data": folder / "captaincook4d"})
     data = TrainingData(read_dataset(settings), settings, make_observer(settings, hardware))
-    captioner = TrainedCaptioner(captioner_stage(data), hardware, None).model
+    trained = FastCaptioner(settings, hardware)
+    trained.fit(data)
+    captioner = trained.model
     assert isinstance(captioner, GatedCaptioner)
     if key == "captions":
         return captions_contest(captioner, data.ends("val")[0][::32], hardware)

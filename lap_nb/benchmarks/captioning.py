@@ -19,9 +19,10 @@ from .contests import Contest
 from ..core.device import Hardware
 from ..core.schedule import Schedule
 from ..core.weights import own_state
-from ..lap.captioner import GatedCaptioner
-from ..lap.captions import CaptionSampling, Forcing, draw_tokens, sampling_noise
-from ..lap.rouge import rouge_scores
+from ..lap.captioner.base import draw_tokens, sampling_noise
+from ..lap.captioner.model import GatedCaptioner
+from ..lap.captioner.options import CaptionSampling, Forcing
+from ..lap.matcher.matchers import rouge_scores
 from ..video.clips import Clips
 
 # %% ../../nbs/lib/benchmarks/02_captioning.ipynb #fe5ad4fa
@@ -80,16 +81,16 @@ def generate_captions(
     def draw(written: Tensor, scores: Tensor) -> Tensor:
         rows = torch.arange(len(scores), device=scores.device)
         drawn = draw_tokens(
-            scores[:, kept], rows, noise[written.shape[1] - 1, rows % sampling.count], sampling
+            scores[:, kept], rows, noise[written.shape[1] - 1, rows % sampling.captions], sampling
         )
         return scores.index_put_((rows, kept[drawn]), scores.new_tensor(torch.inf))
 
     for indices in torch.arange(len(clips)).split(4):
-        first = torch.full((len(indices) * sampling.count, 1), end, device=hardware.device)
+        first = torch.full((len(indices) * sampling.captions, 1), end, device=hardware.device)
         with (
             hardware.autocast(),
             _as_transformers_model(
-                captioner.to(hardware.device).eval(), clips[indices], sampling.count
+                captioner.to(hardware.device).eval(), clips[indices], sampling.captions
             ) as model,
         ):
             options = {"max_new_tokens": length, "pad_token_id": end, "eos_token_id": end, "do_sample": False}
@@ -99,7 +100,7 @@ def generate_captions(
         texts += [
             text.strip() for text in captioner.tokenizer.batch_decode(written, skip_special_tokens=True)
         ]
-    return [texts[first : first + sampling.count] for first in range(0, len(texts), sampling.count)]
+    return [texts[first : first + sampling.captions] for first in range(0, len(texts), sampling.captions)]
 
 
 def captions_contest(captioner: GatedCaptioner, clips: Clips, hardware: Hardware) -> Contest:
@@ -126,4 +127,4 @@ def forcing_contest(
         GatedCaptioner.fit(captioner, clips, actions, schedule, chosen, hardware)
         captioner.load_state_dict(weights, strict=False)
 
-    return lambda: epoch(Forcing("teacher")), lambda: epoch(forcing)
+    return lambda: epoch(Forcing(forcing="teacher")), lambda: epoch(forcing)

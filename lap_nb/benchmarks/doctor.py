@@ -23,12 +23,11 @@ import torch
 from ..core.device import CPU, Hardware, choose_hardware, nvidia_cards, seeded, unusable_card
 from ..core.errors import LapError
 from ..datasets.demo import DEMO_ACTIONS
-from ..lap.decoding import shared_noise
-from ..problem.parts import recall
-from ..problem.prediction import as_prediction
-from ..problem.training_data import make_observer, observe_ends
+from ..problem.parts import restore_parts
 from ..problem.windows import make_windows
-from ..runs.catalogue import METHODS, method_of, needs_features
+from ..runs.asking import ask
+from ..runs.catalogue import METHODS, method_of, observer_for, uses_labels
+from ..runs.joined import default_settings
 from ..runs.presets import resolve_settings, stored_settings
 from ..runs.provenance import describe_machine
 from ..runs.run_folder import Run
@@ -111,7 +110,7 @@ def _stand_ins(folder: Path) -> dict[str, Any]:
 
 
 def _trials() -> dict[str, dict[str, Any]]:
-    trials = {name: {"method": name} for name, method in METHODS.items() if not method.uses_test_labels}
+    trials = {name: {"method": name} for name in METHODS if not uses_labels(default_settings(name))}
     small = {
         "planner_width": 32,
         "planner_batch": 16,
@@ -131,14 +130,11 @@ def _plans(trained: Run, hardware: Hardware, cache: Path) -> list[Ranked]:
     windows = make_windows(
         run_dataset(settings.model_copy(update={"cache": str(cache)})).split("test"), settings.horizon
     )
-    # A cache of its own, or the captions would be read back instead of written again.
+    # A cache of its own, so that the frames are encoded again.
     settings = settings.model_copy(update={"cache": str(cache / str(hardware))})
     method = method_of(settings)(settings, hardware)
-    recall(method, {part.name: part for part in (trained.folder / "model").iterdir() if part.is_dir()})
-    observer = make_observer(settings, hardware, encode=needs_features(type(method), settings))
-    with seeded("plan"), shared_noise():
-        answer = method.plan(*observe_ends(observer, windows))
-    prediction = as_prediction(answer, settings.method, len(windows), settings.horizon, len(trained.actions))
+    restore_parts(method, trained.folder / "model", [action["description"] for action in trained.actions])
+    prediction, _ = ask(method, observer_for(settings, hardware), windows)
     return [prediction.proposals.ranked(window) for window in range(len(windows))]
 
 

@@ -18,13 +18,14 @@ from ..core.checkpoints import TrainingState
 from ..core.device import Hardware, generator, seeded
 from ..core.schedule import Schedule
 from ..datasets.readers import read_benchmark
-from ..lap.conditions import Conditions
-from ..lap.convolutions import shorten_convolutions
-from ..lap.decoding import noise_source
-from ..lap.diffusion import denoise
-from ..lap.planner import BATCH_PLANS, Planner, build_denoiser
-from ..lap.planner_config import PlannerConfig, Sampling
-from ..lap.unet import UNetDenoiser
+from ..lap.planner.conditions import Conditions
+from ..lap.planner.convolutions import shorten_convolutions
+from ..lap.planner.decoding import noise_source
+from ..lap.planner.denoiser import PlannerConfig
+from ..lap.planner.diffusion import denoise
+from ..lap.planner.model import BATCH_PLANS, PlanDiffusion
+from ..lap.planner.options import Sampling
+from ..lap.planner.unet import UNetDenoiser
 from ..problem.windows import make_windows
 
 # %% ../../nbs/lib/benchmarks/01_planning.ipynb #0947adc9
@@ -33,9 +34,8 @@ TEXT_WIDTH = 512  # Of the paper's text encoder.
 
 def unet_twins(config: PlannerConfig) -> tuple[UNetDenoiser, UNetDenoiser]:
     """One random U-Net twice: with ordinary convolutions, and with short ones."""
-    plain = build_denoiser(config, plain=True)
-    assert isinstance(plain, UNetDenoiser)
     with seeded("twins"):
+        plain = UNetDenoiser.build(config, None, plain=True)
         for layer in plain.modules():
             if isinstance(layer, nn.Conv1d) and not layer.weight.any():
                 layer.reset_parameters()
@@ -71,18 +71,16 @@ def unet_step_contest(hardware: Hardware, *, width: int = 256, batch_size: int =
 # %% ../../nbs/lib/benchmarks/01_planning.ipynb #f82df615
 def plan_ends_contest(ends: Tensor, actions: int, hardware: Hardware, *, width: int = 256) -> Contest:
     """Planning windows whose first and last actions are `ends` (windows, 2); each side returns the plans."""
-    planner = Planner(PlannerConfig(actions, 3, TEXT_WIDTH, "unet", width))
+    planner = PlanDiffusion(PlannerConfig(actions, 3, TEXT_WIDTH, "unet", width))
     reference, planner.denoiser = unet_twins(planner.config)
     reference.to(hardware.device)
     planner.to(hardware.device)
     pairs = torch.randn(actions, TEXT_WIDTH, generator=generator("embeddings"))[ends]
-    sampling = Sampling("ddim", samples=1, steps=10, keep=1)
+    sampling = Sampling(sampler="ddim", samples=1, sampling_steps=10, top_plans=1)
 
     @torch.no_grad()
     def plain_batch(batch: Tensor) -> Tensor:
-        # The planner seeds a window's noise from its conditions and its known rows, of which there are none.
-        keys = torch.cat([batch.flatten(1), torch.full((len(batch), 3), -1)], dim=1)
-        draw = noise_source(keys, (1, 3, actions), sampling.seed)
+        draw = noise_source(batch, (1, 3, actions), sampling.seed)
         batch = batch.to(hardware.device)
         conditions = Conditions(batch, batch.new_zeros(len(batch), 0))
 
@@ -92,7 +90,9 @@ def plan_ends_contest(ends: Tensor, actions: int, hardware: Hardware, *, width: 
                 guess: Tensor = reference(noisy, steps, conditions)
             return guess.float()
 
-        *_, last = denoise(predict, lambda: draw().to(hardware.device), reference.signal, sampling.steps)
+        *_, last = denoise(
+            predict, lambda: draw().to(hardware.device), reference.signal, sampling.sampling_steps
+        )
         return last.argmax(2).cpu()
 
     return (

@@ -33,8 +33,10 @@ def run(arguments: Namespace) -> None:
 
 def settings(arguments: Namespace) -> None:
     from lap_nb.runs.joined import settings_table
+    from lap_nb.runs.presets import resolve_settings
 
-    print(settings_table(given_settings(arguments)))
+    given = given_settings(arguments)
+    print(settings_table(resolve_settings({"dataset": "demo", **given})) if given else settings_table())
 
 
 def notebooks(arguments: Namespace) -> None:

@@ -6,8 +6,10 @@
 __all__ = ['SEAL', 'CHECKPOINT', 'HELD', 'seal', 'verify', 'locked', 'Cache', 'open_cache']
 
 # %% ../../nbs/lib/core/08_cache.ipynb #9f7de654
+import atexit
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -17,7 +19,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from .code import code_digest, is_released
+from .code import code_digest, is_reusable
 from .errors import LapError
 from .files import cannot_write, read_document, write_document
 from .fingerprints import file_digest, fingerprint
@@ -96,10 +98,12 @@ class Cache:
 
     def folder(self, name: str, inputs: Any, code: Sequence[Any]) -> Path:
         """Where to keep what the functions and classes in `code` compute from `inputs`."""
-        unrecorded = self.root / name / fingerprint(inputs)  # As release 0.1.0 named it.
-        if unrecorded.is_dir() and is_released(code):
-            return unrecorded
-        return unrecorded.with_name(f"{unrecorded.name}-{code_digest(code)[:12]}")
+        if is_reusable(code):
+            return self.root / name / f"{fingerprint(inputs)}-{code_digest(code)[:12]}"
+        folder = self.root / "single-use" / current_team().agree(uuid.uuid4().hex)
+        if current_team().leads:
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        return folder / folder.name  # Later stages are keyed by this name, and its lock lies beside it.
 
     def stage(
         self,

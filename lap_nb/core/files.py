@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 
 from .errors import LapError, first_line
 from .progress import say
@@ -67,9 +67,6 @@ def check_output(out: Path, *inputs: str | Path | None) -> None:
             raise LapError(out, f"belongs to the run in {place.parent}, which would be damaged", remedy)
 
 # %% ../../nbs/lib/core/02_files.ipynb #4cf459b8
-_RANKS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "latin_1": 2, "utf_16_le": 3, "utf_16_be": 3}
-
-
 def read_text(
     path: Path,
     remedy: str = "Give the path of a text file, saved as UTF-8.",
@@ -80,16 +77,14 @@ def read_text(
         raw = path.read_bytes()
     except OSError as error:
         raise LapError(path, f"cannot be read ({error.strerror})", remedy) from error
-    fitting = charset_normalizer.from_bytes(
-        raw, steps=1, chunk_size=64, threshold=2.5, cp_isolation=[*_RANKS], preemptive_behaviour=False
-    )
-    if not fitting:
-        raise LapError(path, "is not text, or is cut off", remedy)
-    match = min(fitting, key=lambda match: _RANKS[match.encoding])
-    text = str(match).replace("\r\n", "\n").replace("\r", "\n")
-    if not match.encoding.startswith("utf") and (odd := re.search(r"[^\x00-\x7f]", text)):
+    guess = chardet.detect(raw, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(raw) + 1)
+    try:
+        text = raw.decode(encoding := guess["encoding"] or "").replace("\r\n", "\n").replace("\r", "\n")
+    except (LookupError, UnicodeError):
+        raise LapError(path, "is not text, or is cut off", remedy) from None
+    if not encoding.lower().startswith("utf") and (odd := re.search(r"[^\x00-\x7f]", text)):
         line, sample = text.count("\n", 0, odd.start()) + 1, text[max(odd.start() - 12, 0) : odd.end() + 12]
-        cause = f"is not Unicode, and was read as Windows-1252: line {line} gives {sample!r}"
+        cause = f"is not Unicode, and was read as {encoding}: line {line} gives {sample!r}"
         warn(LapError(path, cause, "If that looks wrong, save it as UTF-8."))
     return text
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 
 # %% ../../nbs/lib/core/04_fingerprints.ipynb #785157e3
 def file_digest(path: Path) -> str:
@@ -44,11 +45,13 @@ def _plain(value: Any) -> Any:
         return [value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()]
     if isinstance(value, Path):
         return _content(value)
+    if isinstance(value, BaseModel):
+        return dict(value)
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     raise TypeError(f"Cannot fingerprint a {type(value).__name__}")
 
 
 def fingerprint(*values: Any) -> str:
-    """A digest of JSON-like values, arrays, tensors, dataclasses, and the content of paths."""
+    """A digest of JSON-like values, arrays, tensors, dataclasses, options and the content of paths."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=_plain).encode()).hexdigest()[:24]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Item', 'say', 'progress']
 
-# %% ../../nbs/lib/core/01_progress.ipynb #50eb5e6c
+# %% ../../nbs/lib/core/01_progress.ipynb #8ff29745
 import io
 import os
 import sys
@@ -14,9 +14,10 @@ from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
+# %% ../../nbs/lib/core/01_progress.ipynb #175f8816
 Item = TypeVar("Item")
 
-# %% ../../nbs/lib/core/01_progress.ipynb #175f8816
+
 def _is_speaker() -> bool:
     return os.environ.get("RANK", "0") == "0" and os.environ.get("LAP_NB_PROGRESS") != "off"
 

@@ -81,7 +81,6 @@ _ORDERS: dict[str, list[tuple[int, ...]]] = {
 
 # %% ../../nbs/lib/datasets/15_demo.ipynb #d34a7623
 _SCENE_SECONDS, _RATE = 5, 4
-_DRAWING_VERSION = 1  # Raise this when the pictures change, so that cached videos are drawn again.
 
 
 def _split(number: int, count: int) -> Split:
@@ -108,7 +107,7 @@ def demo_dataset(cache: Cache, *, videos_per_task: int = 14) -> Dataset:
             scenes = [_SCENES[action] for action in scripts[name][2]]
             write_video(folder / f"{name}.mp4", draw_video(scenes, _SCENE_SECONDS * _RATE, name), _RATE)
 
-    folder = cache.stage("demo", [_DRAWING_VERSION, _SCENE_SECONDS, _RATE, _SCENES, scripts], draw)
+    folder = cache.stage("demo", [_SCENE_SECONDS, _RATE, _SCENES, scripts], draw)
     videos = []
     for name, (task, split, order) in scripts.items():
         starts = [_SCENE_SECONDS * place + 1.0 for place in range(len(order))]

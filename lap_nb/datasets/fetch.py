@@ -10,7 +10,6 @@ import hashlib
 import os
 import re
 import tarfile
-import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
@@ -71,41 +70,41 @@ _LONGEST_WAIT = 600
 _REMEDY = "Fetch again to continue, name a mirror in LAP_NB_MIRROR, or put the files there yourself."
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Server:
     base: str
     pause: float
-    resume_at: float = 0
-
-    def _throttled(self, retry_after: str) -> None:
-        with suppress(urllib3.exceptions.InvalidHeader):
-            wait = urllib3.Retry().parse_retry_after(retry_after)
-            if self.resume_at < time.monotonic() and 1 < wait <= _LONGEST_WAIT:
-                say(f"The server asks us to wait {wait:.0f} seconds.")
-            self.resume_at = max(self.resume_at, time.monotonic() + wait)
 
     def get(self, url: str, target: Path, keep: Callable[[requests.Response], bool]) -> None:
         """Hand the answer for `url` to `keep`, which says whether it was whole. `target` is for messages."""
-        for pause in (0, self.pause, 4 * self.pause):
-            if (wait := self.resume_at - time.monotonic()) > _LONGEST_WAIT:
-                failure = f"the server asks us to come back in {wait / 60:.0f} minutes"
-                break
-            time.sleep(max(pause, wait))
-            try:
-                with requests.get(url, stream=True, timeout=30) as response:
-                    if response.ok and keep(response):
-                        return
-                failure = "it is cut off or changed: its checksum is wrong"
-                if not response.ok:
-                    failure = f"the server answered {response.status_code}"
-                    if "Retry-After" in response.headers:
-                        self._throttled(response.headers["Retry-After"])
-                    elif response.status_code != 429 and response.status_code < 500:
-                        break
-            except (requests.ConnectionError, requests.Timeout) as error:
-                failure = f"the server could not be reached: {type(error).__name__}"
-            except (requests.RequestException, urllib3.exceptions.HTTPError, tarfile.TarError, zlib.error):
-                failure = "it arrived cut off"
+        retry = urllib3.Retry(total=2, backoff_factor=self.pause)
+        with suppress(urllib3.exceptions.MaxRetryError, urllib3.exceptions.InvalidHeader):
+            while True:
+                answer = None
+                try:
+                    with requests.get(url, stream=True, timeout=30) as response:
+                        if response.ok and keep(response):
+                            return
+                    answer, status = response.raw, response.status_code
+                    failure = "it is cut off or changed: its checksum is wrong"
+                    if not response.ok:
+                        failure = f"the server answered {status}"
+                        if (wait := retry.get_retry_after(answer) or 0) > _LONGEST_WAIT:
+                            failure = f"the server asks us to come back in {wait / 60:.0f} minutes"
+                            break
+                        if not wait and status != 429 and status < 500:
+                            break
+                except (requests.ConnectionError, requests.Timeout) as error:
+                    failure = f"the server could not be reached: {type(error).__name__}"
+                except (
+                    requests.RequestException,
+                    urllib3.exceptions.HTTPError,
+                    tarfile.TarError,
+                    zlib.error,
+                ):
+                    failure = "it arrived cut off"
+                retry = retry.increment()
+                retry.sleep(answer)
         shown = re.sub(r"//[^/]*@", "//", url)  # A mirror's address may hold a password.
         raise LapError(target, f"could not be downloaded from {shown} ({failure})", _REMEDY)
 

@@ -16,8 +16,6 @@ from ..core.errors import LapError
 from ..core.files import read_json, read_text
 from ..core.progress import say
 from .benchmark import Benchmark, Layout, entry_name, understanding
-from .benchmark import checked_step as checked_step  # Released under this module's name.
-from .benchmark import read_step_table as read_step_table
 from .captaincook4d import CAPTAINCOOK4D
 from .coin import COIN
 from .crosstask import CROSSTASK

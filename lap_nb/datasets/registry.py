@@ -7,7 +7,8 @@ __all__ = ['DATASETS', 'Source', 'read_dataset']
 
 # %% ../../nbs/lib/datasets/22_registry.ipynb #f6d2bd8c
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from .custom import read_custom
 from .demo import demo_dataset
 from .layouts import BENCHMARKS
 from .readers import read_benchmark
-from .written import with_unfilmed
+from .written import dataset_procedures, with_unfilmed
 from ..problem.dataset import Dataset
 from ..problem.settings import CommonSettings
 
@@ -77,4 +78,5 @@ DATASETS = {
 
 def read_dataset(settings: CommonSettings) -> Dataset:
     """The dataset that `settings` names."""
-    return DATASETS[settings.dataset].read(settings)
+    dataset = DATASETS[settings.dataset].read(settings)
+    return replace(dataset, find_written=partial(dataset_procedures, path=settings.data))

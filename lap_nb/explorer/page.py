@@ -13,12 +13,13 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import display
 
+from ..core.device import CPU
 from ..core.errors import LapError
 from . import panels
 from .choosers import EndChooser, WindowChooser
 from .panels import action_labels, tag
 from .what_if import Outcome, Question, WhatIf
-from ..problem.method import Method
+from ..lap.matcher.matchers import RougeMatcher
 from ..problem.questions import shows_truth
 from ..procedure.drawing import learned_graph
 from ..runs.run_folder import Run
@@ -118,7 +119,8 @@ def draw_given(page: Page, what_if: WhatIf, question: Question) -> None:
     descriptions = [action["description"] for action in run.actions]
     with page.failing_into("start-captions", "goal-captions"):
         for side, clip in enumerate(run.captions[window] if run.captions else ()):
-            table = panels.captions_panel(clip, truth[-side], labels, descriptions, what_if.settings)
+            matcher = what_if.controls.matcher() or RougeMatcher(what_if.settings, CPU)
+            table = panels.captions_panel(clip, truth[-side], labels, descriptions, matcher)
             page.write(f"{ENDS[side]}-captions", table)
 
 # %% ../../nbs/lib/explorer/04_page.ipynb #1e551b75
@@ -153,7 +155,7 @@ def _draw_reading(page: Page, what_if: WhatIf, question: Question, outcome: Outc
 # %% ../../nbs/lib/explorer/04_page.ipynb #816a410c
 def _draw_graph(page: Page, what_if: WhatIf, task: str, plan: tuple[int, ...]) -> None:
     picture = ""
-    if what_if.controls.kind.transitions is not Method.transitions:  # Or there is no need to load it.
+    if "next" in what_if.controls.answers and what_if.method.transitions(task):
         names, known = action_labels(what_if.run.actions), [action for action in plan if action >= 0]
         picture = learned_graph(task, what_if.method.transitions(task), names, known).svg()
     page.write("graph", picture)

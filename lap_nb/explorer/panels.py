@@ -22,8 +22,7 @@ from torch import Tensor
 from ..authoring.endpoint import jpeg_address
 from ..core.display import without_maths
 from ..core.errors import LapError, first_line
-from ..lap.rouge import rouge_scores
-from ..runs.catalogue import Settings
+from ..lap.matcher.matchers import Matcher
 from ..runs.run_folder import Run
 
 # %% ../../nbs/lib/explorer/02_panels.ipynb #9103e01a
@@ -118,19 +117,20 @@ def captions_panel(
     truth: int,
     labels: Sequence[str],
     descriptions: Sequence[str],
-    settings: Settings,
+    matcher: Matcher,
 ) -> str:
-    """One clip's saved `texts` and `nll`, scored as `settings` say."""
+    """One clip's saved `texts` and any `nll`, scored by `matcher`."""
     counts = Counter(clip["texts"])
     texts = [text for text, _ in counts.most_common()]
-    scores = rouge_scores(texts, descriptions, order=settings.rouge_order, measure=settings.rouge_measure)
+    scores = matcher.checked_scores(texts, descriptions).numpy()
     rows = []
     for text, row in sorted(zip(texts, scores, strict=True), key=lambda pair: -pair[1].max()):
-        nll = fmean(n for other, n in zip(clip["texts"], clip["nll"], strict=True) if other == text)
-        numbers = (tag("td", f"{value:.2f}", "number") for value in (row.max(), row[truth], nll))
+        nll = [n for other, n in zip(clip["texts"], clip["nll"], strict=False) if other == text]
+        values = (row.max(), row[truth], *([fmean(nll)] if nll else []))
+        numbers = (tag("td", f"{value:.2f}", "number") for value in values)
         nearest = labels[row.argmax()] if row.max() > 0 else "nothing"
         rows.append([tag("td", counts[text], "number"), tag("td", text), tag("td", nearest), *numbers])
-    table = _table(["n", "Caption", "Nearest", "ROUGE", "To truth", "NLL"], rows)
+    table = _table(["n", "Caption", "Nearest", "Match", "To truth", *(["NLL"] if clip["nll"] else [])], rows)
     return f'<div class="lap-scroll">{table}</div>'
 
 # %% ../../nbs/lib/explorer/02_panels.ipynb #e9528349

@@ -29,7 +29,7 @@ def _offer(control: Any, options: list[tuple[str, Any]], value: Any) -> None:
 
 
 def _fit_to_run(page: Page, what_if: WhatIf) -> None:
-    limits, answers = what_if.limits, what_if.controls.kind.answers
+    limits, answers = what_if.limits, what_if.controls.answers
     page.threshold.max = max(1.05, what_if.settings.threshold)
     page.threshold.value = what_if.settings.threshold
     page.threshold.disabled = "threshold" in limits
@@ -43,7 +43,7 @@ def _fit_to_run(page: Page, what_if: WhatIf) -> None:
 
 
 def _fit_to_question(page: Page, what_if: WhatIf) -> None:
-    answers, is_next = what_if.controls.kind.answers, page.question.value == "next"
+    answers, is_next = what_if.controls.answers, page.question.value == "next"
     own = what_if.settings.horizon if is_next else what_if.horizon
     horizons: list[int | str] = ["auto"] if "length" in answers and not is_next else []
     horizons += range(1 if is_next else 2, 11) if "horizon" in answers else []

@@ -161,11 +161,6 @@ class S3dEncoder:
                 features = self.network(clip.transpose(0, 1)[None].to(self.hardware.device))
             yield features[0].float().cpu().numpy()
 
-    def encode_seconds(self, path: Path, seconds: Sequence[int]) -> NDArray[np.float32]:
-        """One row of features for each of the whole `seconds` of the video at `path`."""
-        rows = np.array(list(self.encode([(path, seconds)])), np.float32)
-        return rows.reshape(len(seconds), self.network.fc.out_features)
-
 # %% ../../nbs/lib/pretrained/00_s3d.ipynb #60eff649
 def load_s3d_encoder(folder: Path | str, hardware: Hardware, *, frame_size: int = 224) -> S3dEncoder:
     """The video encoder in `folder`/s3d_howto100m.pth."""

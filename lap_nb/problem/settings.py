@@ -8,9 +8,9 @@ __all__ = ['Count', 'Amount', 'Share', 'Rate', 'Whole', 'File', 'Model', 'Option
 # %% ../../nbs/1_problem/details/05_settings.ipynb #65ab88ff
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, create_model
 
 # %% ../../nbs/1_problem/details/05_settings.ipynb #53bfeef8
 class Options(BaseModel):
@@ -28,7 +28,15 @@ class Options(BaseModel):
     @classmethod
     def of(cls, settings: BaseModel) -> Self:
         """This group's options, out of a run's `settings`."""
-        return cls.model_construct(**{name: value for name, value in settings if name in cls.model_fields})
+        values = {name: value for name, value in settings if name in cls.model_fields}
+        return cast(Self, cls.model_construct(**values))
+
+    @classmethod
+    def with_defaults(cls, **values: Any) -> type[Self]:
+        """The same group, with other declared defaults."""
+        fields = {name: cls.model_fields[name] for name in values}
+        changed: dict[str, Any] = {n: (Annotated[f.annotation, f], values[n]) for n, f in fields.items()}
+        return create_model(cls.__name__, __base__=cls, **changed)
 
     def __hash__(self) -> int:
         return hash(repr(list(self)))  # An option may be a list.
@@ -45,10 +53,9 @@ Model = Annotated[str, "model"]
 
 @dataclass(frozen=True)
 class Slot:
-    """Marks an option that takes a subclass of `base`, or one of `choices`, or any text if there are none."""
+    """Marks an option that chooses a subclass of `base`."""
 
     base: type
-    choices: tuple[str, ...] = ()
 
 # %% ../../nbs/1_problem/details/05_settings.ipynb #92c59b5c
 class _Run(Options):

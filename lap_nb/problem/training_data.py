@@ -6,7 +6,7 @@
 __all__ = ['make_observer', 'observe_ends', 'with_validation', 'data_fingerprint', 'TrainingData']
 
 # %% ../../nbs/1_problem/details/06_training_data.ipynb #58b4229a
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,9 +17,8 @@ from ..core.cache import Cache, open_cache
 from ..core.device import Hardware
 from ..core.errors import LapError
 from ..core.fingerprints import fingerprint
-from ..core.pretrained import model_identity
 from ..core.progress import progress
-from .dataset import Dataset, Split
+from .dataset import Dataset, Split, Written
 from .descriptions import describe_actions
 from .observations import Glimpse, Observer
 from .questions import shows_truth, training_videos, unseen_tasks, windows_of
@@ -83,12 +82,12 @@ class TrainingData:
     settings: CommonSettings
     observer: Observer
     unseen_tasks: tuple[str, ...] = ()  # Those that will be asked about, and whose videos are held out.
+    recognised_ends: Callable[[], Tensor] | None = None  # For a planner: each window's ends, as recognised.
 
     def __post_init__(self) -> None:
-        object.__setattr__(
-            self, "unseen_tasks", self.unseen_tasks or unseen_tasks(self.dataset, self.settings)
-        )
-        videos = training_videos(self.dataset, self.settings, self.unseen_tasks)
+        unseen = self.unseen_tasks or unseen_tasks(self.dataset, self.settings)
+        videos = training_videos(self.dataset, self.settings, unseen)
+        object.__setattr__(self, "unseen_tasks", unseen)
         object.__setattr__(self, "dataset", replace(self.dataset, videos=videos, notes={}))
 
     @property
@@ -104,22 +103,10 @@ class TrainingData:
         """A distinct sentence for each action."""
         return describe_actions(self.dataset, self.settings.descriptions)
 
-    @cached_property
-    def identity(self) -> str:
-        """A digest of all that can be learned from here."""
-        elsewhere = {"data", "cache", "method", "device", "precision"}
-        common = CommonSettings.of(self.settings).model_dump(exclude=elsewhere)
-        pictures = [
-            data_fingerprint(self.dataset, self.settings),
-            model_identity(self.settings.frame_encoder),
-        ]
-        return fingerprint(common, pictures, self.descriptions, shows_truth(self.settings))
-
     def windows(self, split: Split = "train") -> list[Window]:
         """The windows of `train` or `val`, each of `horizon` steps."""
-        return windows_of(
-            self.dataset.split(split), self.settings.model_copy(update={"question": "ends"}), split
-        )
+        settings = self.settings.model_copy(update={"question": "ends"})
+        return windows_of(self.dataset.split(split), settings, split)
 
     def plans(self, split: Split = "train") -> Tensor:
         """Each window's true actions, of shape (windows, horizon)."""
@@ -146,6 +133,19 @@ class TrainingData:
         ]
         actions = torch.tensor([glimpse.video.steps[glimpse.step].action for glimpse in glimpses])
         return self.observer.observe(glimpses), actions
+
+    def sequences(self) -> dict[str, list[list[int]]]:
+        """For each task, the action ids of each of its training videos."""
+        by_task: dict[str, list[list[int]]] = {}
+        for video in self.dataset.split("train"):
+            if video.steps:
+                by_task.setdefault(video.task, []).append([step.action for step in video.steps])
+        return by_task
+
+    def written_steps(self) -> dict[str, Written]:
+        """Each written procedure by its task, with its steps' `actions` and the `edges` between them."""
+        is_wanted = getattr(self.settings, "written_steps", True)
+        return self.dataset.find_written(self.dataset) if is_wanted and self.dataset.find_written else {}
 
     def for_choosing(self) -> "TrainingData":
         """The same, but sure to have validation videos."""

@@ -72,13 +72,16 @@ class ImageText(Recogniser):
 
     def __init__(self, settings: CommonSettings, hardware: Hardware, steps: Sequence[str]) -> None:
         super().__init__(settings, hardware)
-        self.steps = steps
+        self.descriptions = steps
 
     @cached_property
     def sentences(self) -> Tensor:
-        return embed_sentences([*self.steps, *_RIVALS], self.settings.frame_encoder, self.hardware)
+        return embed_sentences([*self.descriptions, *_RIVALS], self.settings.frame_encoder, self.hardware)
 
     def scores(self, clips: Clips) -> Tensor:
         cosines = normalize(normalize(clips.features, dim=2).mean(1)) @ self.sentences.T
-        steps, rivals = cosines.split([len(self.steps), len(_RIVALS)], dim=1)
+        steps, rivals = cosines.split([len(self.descriptions), len(_RIVALS)], dim=1)
         return steps - rivals.amax(1, keepdim=True)
+
+    def is_unknown(self, clips: Clips) -> Tensor:
+        return self.scores(clips).amax(1) < 0

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .rows import padded
+from ..problem.tasks import padded
 from .statistics import ORDER
-from .task import Task
+from .task import TaskModel
 
 # %% ../../nbs/4_procedure/01_model.ipynb #6a7c6f94
 FEATURES = 42
@@ -32,7 +32,7 @@ WINDOWS = (1, 2, 3, 5)  # The lengths of the open histories.
 FEWER = (0, 0, 1, 2, 4)
 
 
-def lessons(task: Task, share: float, chance: random.Random) -> tuple[Tensor, Tensor, Tensor]:
+def lessons(task: TaskModel, share: float, chance: random.Random) -> tuple[Tensor, Tensor, Tensor]:
     """A `share` of the task's histories, with the videos that each is shown and its next step."""
     histories, hidden, targets = [], [], []
     for (sequence, cut), owner in zip(task.filmed.cuts, task.filmed.owners.tolist(), strict=True):
@@ -56,7 +56,7 @@ MOST_LESSONS = 30_000
 MOST_CANDIDATES = 1_000_000
 
 
-def _examples(tasks: Sequence[Task], seed: int) -> tuple[Tensor, Tensor, Tensor]:
+def _examples(tasks: Sequence[TaskModel], seed: int) -> tuple[Tensor, Tensor, Tensor]:
     """The base (lessons, symbols), the features (lessons, symbols, FEATURES) and the true next steps."""
     size = max(len(task.ids) for task in tasks)
     available = sum(len(task.filmed.cuts) for task in tasks) * len(WINDOWS)
@@ -75,12 +75,12 @@ def _examples(tasks: Sequence[Task], seed: int) -> tuple[Tensor, Tensor, Tensor]
     return torch.cat(bases), torch.cat(features), torch.cat(targets)
 
 
-def teaches(task: Task) -> bool:
+def teaches(task: TaskModel) -> bool:
     """Whether something is left to judge a video by, once that video is hidden."""
     return len(task.videos) >= (1 if task.steps else 2) and task.is_small
 
 
-def fit_network(tasks: Sequence[Task], seed: int) -> nn.Sequential:
+def fit_network(tasks: Sequence[TaskModel], seed: int) -> nn.Sequential:
     """The network, trained on each video of `tasks` with that video hidden from its statistics."""
     network = make_network()
     if not (tasks := [task for task in tasks if teaches(task)]):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .rows import PAD, padded, tally
+from ..problem.tasks import PAD, padded, tally
 
 # %% ../../nbs/4_procedure/details/01_statistics.ipynb #6f61f585
 ORDER = 4  # The longest run of steps that is counted.

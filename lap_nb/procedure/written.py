@@ -12,13 +12,12 @@ from dataclasses import replace
 import torch
 
 from ..core.device import Hardware
-from ..datasets.written import Written
-from ..problem.dataset import Action
+from ..problem.dataset import Action, Written
 from ..problem.settings import CommonSettings
+from ..problem.tasks import Task
 from .drawing import Graph
 from .image_text import ImageText
-from .method import Procedure
-from .planner import Planner
+from .method import Procedure, counting_search
 
 # %% ../../nbs/4_procedure/03_written.ipynb #7adc92b8
 def number_steps(procedures: Sequence[Written]) -> tuple[list[Written], tuple[Action, ...]]:
@@ -52,12 +51,13 @@ class Untrained(Procedure):
     """The procedure model of written `procedures` alone, with an image-text model as its recogniser."""
 
     def __init__(self, settings: CommonSettings, hardware: Hardware, procedures: Sequence[Written]) -> None:
-        super().__init__(settings, hardware)
         self.procedures, self.steps = number_steps(procedures)
-        self.actions = len(self.steps)
-        self.planner = Planner.from_written(self.procedures)
-        self.planner.midway = 0.9
-        self.planner.surprise = 0.3
-        self.recogniser = ImageText(settings, hardware, [step.name for step in self.steps])
-        self.weights = torch.tensor([50.0, 0.0])
-        self.bar = torch.tensor(0.0)
+        self.descriptions = [step.name for step in self.steps]
+        tasks = {one.task: Task((), one.actions, one.edges) for one in self.procedures}
+        search = counting_search(tasks, len(self.steps))
+        search.midway, search.surprise, search.keep = 0.9, 0.3, settings.top_plans
+        search.calibration["weights"] = torch.tensor([50.0, 0.0])
+        recogniser = ImageText(settings, hardware, self.descriptions)
+        self.held_parts = {"recogniser": recogniser, "planner": search.planner}
+        super().__init__(settings, hardware)
+        self.search = search

@@ -7,13 +7,15 @@ __all__ = ['MISSED', 'distinct_ends', 'end_rouge', 'missed_ends', 'wordings']
 
 # %% ../../nbs/lib/reports/08_ends.ipynb #4f0cbfcc
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..lap.matching import match_captions
+from ..lap.matcher.matchers import rouge_scores
+from ..lap.matcher.matching import match_captions
 from ..problem.descriptions import describe_actions
 from ..problem.observations import Glimpse
 from ..problem.windows import Window
@@ -36,9 +38,8 @@ def end_rouge(run: Run, order: int) -> tuple[NDArray[np.float64], NDArray[np.flo
     """For each end, its captions' best ROUGE against any description, and against its own."""
     texts = [clip["texts"] for pair in run.captions for clip in pair]
     descriptions = [action["description"] for action in run.actions]
-    best = match_captions(
-        texts, descriptions, order=order, measure=run.metrics["settings"]["rouge_measure"]
-    ).best
+    rouge = partial(rouge_scores, order=order, measure=run.metrics["settings"]["rouge_measure"])
+    best = match_captions(texts, descriptions, rouge).best
     truth = torch.tensor([record["truth"] for record in run.predictions])[:, [0, -1]].reshape(-1, 1)
     return best.amax(1).numpy(), best.gather(1, truth)[:, 0].numpy()
 

@@ -16,23 +16,25 @@ from pathlib import Path
 from typing import Any
 
 from ..core.cache import open_cache
+from ..core.code import is_reusable
 from ..core.device import choose_hardware
 from ..core.errors import LapError
 from ..core.files import atomic_path
 from ..core.fingerprints import file_digest, fingerprint
 from ..core.progress import say
-from ..hsr.method import GraphOptions, graphs_file
+from ..problem.graphs import GraphOptions, graphs_file
 from ..problem.method import Method
-from ..problem.questions import abilities_needed, scored_videos, windows_of
+from ..problem.parts import used_options
+from ..problem.questions import abilities_needed, scored_videos, shows_truth, windows_of
 from ..problem.training_data import data_fingerprint
 from ..problem.windows import Window, make_windows
-from ..runs.catalogue import METHODS, Settings, method_of
-from ..runs.inference import load_method
-from ..runs.joined import used_options
-from ..runs.presets import resolve_settings
-from ..runs.provenance import files_fingerprint
+from ..runs.advisers import load_method
+from ..runs.catalogue import METHODS, Settings, method_of, uses_labels
+from ..runs.joined import default_settings, own_classes
+from ..runs.presets import all_settings, resolve_settings
+from ..runs.provenance import files_fingerprint, run_code
 from ..runs.run_folder import Run
-from ..runs.runner import run_code, run_dataset, run_settings, sees_pictures
+from ..runs.runner import run_dataset, run_settings
 
 # %% ../../nbs/lib/reports/04_study.ipynb #92204cba
 class Missing(Exception):
@@ -101,7 +103,7 @@ class _Subject:
         out: object = None,
     ) -> None:
         self.given, self.config, self.cached_only, self.out = dict(given), config, cached_only, out
-        self.settings = settings = resolve_settings(given, config)
+        self.settings = settings = all_settings(given, config)
         self.cache, self.hardware = (
             open_cache(settings.cache),
             choose_hardware(settings.device, settings.precision),
@@ -146,18 +148,20 @@ class Study(_Subject):
 
     def methods(self, *, labelled: bool) -> dict[str, dict[str, Any]]:
         """The changes that choose each method which does, or does not, use test labels; the user's too."""
-        kinds = METHODS | {self.settings.method: method_of(self.settings)}
+        kinds: dict[str, Any] = METHODS | {self.settings.method: method_of(self.settings)}
         needed = {*abilities_needed(self.settings)}
+        usual = {name: default_settings(name if name in METHODS else kind) for name, kind in kinds.items()}
         return {
             name: {"method": name if name in METHODS else self.given.get("method", kind)}
             for name, kind in kinds.items()
-            if kind.uses_test_labels == labelled and kind.answers >= needed
+            if uses_labels(usual[name]) == labelled and kind.abilities(usual[name]) >= needed
         }
 
     def load(self, run: Run) -> Method:
         """The trained method of one of this study's runs."""
-        own = {name: self.settings.classes[name] for name in run.metrics["classes"]}
-        return load_method(run, self.settings.device, **own)
+        (settings,) = (settings for settings, known in self._runs.items() if known == run)
+        own = own_classes(settings)
+        return load_method(run, self.settings.device, 1, **own)
 
     @cached_property
     def _identity(self) -> list[str]:
@@ -165,7 +169,7 @@ class Study(_Subject):
 
     def _check_possible(self, settings: Settings) -> None:
         method = method_of(settings)
-        if sees_pictures(settings):
+        if not shows_truth(settings):
             self.need_pictures(videos=not method.reads_features(settings))
         is_named = GraphOptions.of(settings).graphs
         if (
@@ -188,7 +192,7 @@ class Study(_Subject):
     def run(self, **changes: Any) -> Run:
         """The run with the study's settings and `changes`. Raises `Missing` if it cannot be had."""
         given = self.given | {"method": "lap"} | changes
-        settings = resolve_settings(given, self.config, tolerated=used_options(self.settings.classes))
+        settings = resolve_settings(given, self.config, tolerated=used_options(self.settings))
         if settings not in self._runs:
             self._check_possible(settings)
             key = fingerprint(
@@ -200,7 +204,7 @@ class Study(_Subject):
             run = _finished(self.cache.root / "runs" / key)
             if run is None and self.cached_only:
                 raise Missing("The run is not in the cache, and no run was to be started.", self.command())
-            if run is None:
+            if run is None or not (self.cached_only or is_reusable(settings.classes.values())):
                 run = run_settings(settings, self.cache.root / "runs" / key)
                 _share_weights(run, self.cache.root / "runs" / "weights")
             self._runs[settings] = run

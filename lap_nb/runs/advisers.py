@@ -7,53 +7,57 @@ __all__ = ['load_method', 'Adviser', 'open_adviser']
 
 # %% ../../nbs/lib/runs/22_advisers.ipynb #f1c9ec60
 from collections.abc import Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ..core.cache import SEAL, verify
-from ..core.code import code_digest
+from ..core.code import class_digest
 from ..core.device import choose_hardware
 from ..core.errors import LapError, suggest
 from ..core.fingerprints import file_digest
 from ..core.pretrained import model_identity
 from ..core.progress import say
-from ..core.words import words
-from ..datasets.written import SUFFIXES, Written, read_written
-from ..problem.dataset import Action
+from ..core.words import name_key
+from ..datasets.written import SUFFIXES, read_written
+from ..problem.dataset import Action, Written
 from ..problem.method import Method
-from ..problem.parts import recall
+from ..problem.parts import restore_parts
 from ..procedure.drawing import Graph, learned_graph
 from ..procedure.image_text import IMAGE_TEXT_MODEL
 from ..procedure.written import Untrained, written_graph
-from .catalogue import Settings, method_of, who_answers
-from .joined import own_classes
+from .catalogue import Settings, method_of
+from .joined import own_classes, who_answers
 from .presets import resolve_settings, stored_settings
 from .run_folder import Run, open_run
 
 # %% ../../nbs/lib/runs/22_advisers.ipynb #98433667
-def load_method(run: Run, device: str = "auto", **classes: Any) -> Method:
-    """The run's trained method, ready to plan. `classes` are the user's own, by the name of their setting."""
+def load_method(run: Run, device: str = "auto", top: int = 1, **classes: Any) -> Method:
+    """The run's trained method, ready to rank at least `top` plans. `classes` are the user's own, by slot."""
     settings = stored_settings(run.metrics, run.folder, classes)
     if not (run.folder / "model" / SEAL).is_file():
-        remedy = "Copy the whole run folder. A method of your own needs `save` and `restore`."
+        remedy = "Copy the whole run folder. A class of your own that has `fit` needs `save` and `restore`."
         raise LapError(run.folder / "model", "is missing or incomplete", remedy)
-    settings = settings.model_copy(update={"cache": None, "device": device, "precision": "auto"})
+    here = {"cache": None, "device": device, "precision": "auto", "top_plans": max(top, settings.top_plans)}
+    settings = settings.model_copy(update=here)
     if run.metrics["observations"]["source"] != "videos":
         settings = settings.model_copy(update={"frame_encoder": ""})
     for name, kind in own_classes(settings).items():
-        if code_digest([kind]) != run.metrics["classes"][name]["code"]:
+        recorded = run.metrics["classes"][name]
+        if "source" in recorded and class_digest(kind) != recorded["code"]:
             say(f"Warning: {kind.__name__} has changed since {run.folder} was trained.")
-    return _load(run.folder.resolve() / "model", file_digest(run.folder / "model" / SEAL), settings)
+    descriptions = tuple(action["description"] for action in run.actions)
+    return _load(
+        run.folder.resolve() / "model", file_digest(run.folder / "model" / SEAL), settings, descriptions
+    )
 
 
 @lru_cache(maxsize=2)
-def _load(model: Path, digest: str, settings: Settings) -> Method:
+def _load(model: Path, digest: str, settings: Settings, descriptions: tuple[str, ...]) -> Method:
     verify(model)
     method = method_of(settings)(settings, choose_hardware(settings.device, settings.precision))
-    recall(method, {part.name: part for part in model.iterdir() if part.is_dir()})
+    restore_parts(method, model, descriptions)
     return method
 
 # %% ../../nbs/lib/runs/22_advisers.ipynb #6503cf0d
@@ -80,7 +84,7 @@ class Adviser:
         """Raise unless the method lists all `abilities` in its `answers`."""
         settings = self.method.settings
         for ability in abilities:
-            if ability not in self.method.answers:
+            if ability not in self.method.abilities(settings):
                 lack = _UNABLE[ability].format(horizon=settings.horizon)
                 raise LapError(
                     self.path, f"is a run of {settings.method}, which {lack}", who_answers(*abilities)
@@ -96,7 +100,7 @@ class Adviser:
             return name
         tasks = sorted({action.task for action in self.actions} - {""})
         for task in tasks:
-            if "".join(words(task)) == "".join(words(name)):
+            if name_key(task) == name_key(name):
                 return task
         remedy = suggest(name, tasks) if tasks else "Its actions have no tasks, so leave the task out."
         raise LapError(self.path, f"has no task {name!r}", remedy)
@@ -130,14 +134,18 @@ def _is_written(path: Path) -> bool:
     return not is_run and any(file.suffix.lower() in SUFFIXES for file in path.iterdir())
 
 
-def _from_written(path: Path, device: str, given: Mapping[str, Any]) -> Adviser:
+def _from_written(path: Path, top: int, device: str, given: Mapping[str, Any]) -> Adviser:
     for name in sorted(given.keys() - {"frame_encoder"}):
         raise LapError(path, f"is a written procedure, which takes no {name}", f"Leave out {name}.")
-    settings = resolve_settings(
-        {"dataset": "custom", "device": device, "frame_encoder": IMAGE_TEXT_MODEL, **given}
-    )
+    chosen = {
+        "method": "counts",
+        "device": device,
+        "top_plans": max(top, 5),
+        "frame_encoder": IMAGE_TEXT_MODEL,
+    }
+    settings = resolve_settings({"dataset": "custom", **chosen, **given})
     method = _untrained(tuple(read_written(path)), settings, model_identity(settings.frame_encoder))
-    return Adviser(path, copy(method), method.steps, written=method.procedures)
+    return Adviser(path, method, method.steps, written=method.procedures)
 
 
 @lru_cache(maxsize=2)
@@ -146,25 +154,14 @@ def _opened(folder: Path, resolved: Path, changes: object) -> Run:
     return open_run(folder)
 
 
-def _from_run(run: Run, device: str, classes: Mapping[str, Any]) -> Adviser:
-    method = copy(load_method(run, device, **classes))
-    actions = tuple(Action(one["name"], one["task"], one["description"]) for one in run.actions)
-    return Adviser(run.folder, method, actions, run)
-
-
 def open_adviser(source: Run | str | Path, top: int, device: str, given: Mapping[str, Any]) -> Adviser:
     """The run or written procedure `source`, set to rank at least `top` plans."""
     if top < 1:
         raise LapError("top", f"is {top}", "Ask for 1 plan or more.")
-    if isinstance(source, Run):
-        adviser = _from_run(source, device, given)
-    elif _is_written(path := Path(source).expanduser()):
-        adviser = _from_written(path, device, given)
-    else:
-        changes = tuple(
-            (file.stat().st_mtime_ns, file.stat().st_size) for file in sorted(path.glob("*.json*"))
-        )
-        adviser = _from_run(_opened(path, path.resolve(), changes), device, given)
-    settings = adviser.method.settings
-    adviser.method.settings = settings.model_copy(update={"top_plans": max(top, settings.top_plans)})
-    return adviser
+    if not isinstance(source, Run):
+        if _is_written(path := Path(source).expanduser()):
+            return _from_written(path, top, device, given)
+        files = (file.stat() for file in sorted(path.glob("*.json*")))
+        source = _opened(path, path.resolve(), tuple((file.st_mtime_ns, file.st_size) for file in files))
+    actions = tuple(Action(one["name"], one["task"], one["description"]) for one in source.actions)
+    return Adviser(source.folder, load_method(source, device, top, **given), actions, source)

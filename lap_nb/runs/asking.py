@@ -14,9 +14,10 @@ import torch
 
 from ..core.device import seeded
 from ..core.training import memory_advice
-from ..problem.method import Answer, Method
+from ..problem.asking import ask_between, ask_next
+from ..problem.method import Method
 from ..problem.observations import Glimpse, Observer
-from ..problem.prediction import Prediction, as_prediction
+from ..problem.prediction import Prediction
 from ..problem.questions import LENGTHS, make_questions
 from ..problem.training_data import TrainingData, observe_ends
 from ..problem.windows import Window
@@ -34,38 +35,29 @@ def observe_so_far(observer: Observer, windows: Sequence[Window]) -> list[Clips]
     return [clips[firsts[w.video.name] : firsts[w.video.name] + w.first_step] for w in windows]
 
 
-def _answer(method: Method, given: Sequence[Clips], windows: Sequence[Window]) -> Answer:
+def _answer(method: Method, given: Sequence[Clips], windows: Sequence[Window]) -> Prediction:
     settings = method.settings
     tasks = [window.video.task for window in windows]
     if settings.question == "next":
-        return method.plan_next(given, horizon=settings.horizon, tasks=tasks)
-    if method.uses_test_labels:
-        labels = torch.tensor([(window.actions[0], window.actions[-1]) for window in windows])
-        return method.plan_with_labels(*given, test_labels=labels)
-    if settings.question == "length" or settings.give_task:
-        horizon = LENGTHS if settings.question == "length" else settings.horizon
-        return method.plan_any(*given, horizon=horizon, tasks=tasks if settings.give_task else None)
-    return method.plan(*given)
+        return ask_next(method, given, settings.horizon, tasks)
+    labels = torch.tensor([(window.actions[0], window.actions[-1]) for window in windows])
+    horizon = LENGTHS if settings.question == "length" else settings.horizon
+    return ask_between(method, given[0], given[1], horizon, tasks if settings.give_task else None, labels)
 
 # %% ../../nbs/lib/runs/14_asking.ipynb #72a823f5
-def ask(
-    method: Method, observer: Observer, windows: Sequence[Window], actions: int
-) -> tuple[Prediction, list[int]]:
+def ask(method: Method, observer: Observer, windows: Sequence[Window]) -> tuple[Prediction, list[int]]:
     """The method's checked answers for `windows`, and the shape of one clip's features."""
     settings, count = method.settings, len(windows)
     if settings.question == "next":
         so_far = observe_so_far(observer, windows)
         keys = [clips.keys() for clips in so_far]
     else:
-        blank = Clips(torch.zeros(count, 0, 0), torch.zeros(count, dtype=torch.bool))
-        ends = observe_ends(observer, windows) if method.needs_clips else (blank, blank)
+        ends = observe_ends(observer, windows)
         keys = [list(pair) for pair in zip(*(clips.keys() for clips in ends), strict=True)]
     order = sorted(range(count), key=keys.__getitem__)
     given = [so_far[n] for n in order] if settings.question == "next" else [clips[order] for clips in ends]
     with seeded(settings.seed, "plan"), memory_advice("planning"):
-        answer = _answer(method, given, [windows[n] for n in order])
-    horizon = None if settings.question == "length" else settings.horizon
-    prediction = as_prediction(answer, settings.method, count, horizon, actions)
+        prediction = _answer(method, given, [windows[n] for n in order])
     return prediction[torch.tensor(order).argsort()], list(given[0].features.shape[1:])
 
 # %% ../../nbs/lib/runs/14_asking.ipynb #2bd6f83a

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from ..core.device import choose_hardware, seeded
 from ..datasets.registry import read_dataset
-from ..problem.parts import learn
+from ..problem.parts import fit_part
 from ..problem.questions import scored_videos, windows_of
 from ..problem.training_data import TrainingData, make_observer, observe_ends
-from .catalogue import method_of
+from .catalogue import method_of, observer_for
 from .presets import resolve_settings
 
 # %% ../../nbs/lib/runs/15_book.ipynb #6de50679
@@ -59,5 +59,5 @@ class Example:
         chosen = resolve_settings({"dataset": "demo", "method": method, **settings})
         fitted = method_of(chosen)(chosen, self.hardware)
         with seeded(chosen.seed, "fit"):
-            learn(fitted, TrainingData(self.dataset, chosen, make_observer(chosen, self.hardware)))
+            fit_part(fitted, TrainingData(self.dataset, chosen, observer_for(chosen, self.hardware)))
         return fitted

@@ -21,7 +21,7 @@ from ..datasets.table import MAX_ACTIONS
 from ..problem.dataset import Action, Dataset
 from ..problem.questions import conditions_of, scored_videos, shows_truth, windows_of
 from ..problem.windows import Window
-from .presets import resolve_settings
+from .presets import all_settings
 from .run_folder import read_lines
 from .saving import save_run
 from .scoring import Record, summarise, window_record
@@ -231,7 +231,7 @@ def score(
     }
     if settings:
         horizon = {} if settings.get("question", question) == "length" else {"horizon": known["horizon"]}
-        chosen = resolve_settings({"question": question, **horizon, **settings})
+        chosen = all_settings({"question": question, **horizon, **settings})
         dataset = read_dataset(chosen)
         windows = windows_of(scored_videos(dataset, chosen), chosen, chosen.evaluate_on)
         _against(path, records, windows, chosen.question)

@@ -16,10 +16,9 @@ import torch
 
 from ..core.errors import LapError
 from ..problem.recognisers import evidence
-from ..problem.training_data import make_observer
 from ..procedure.image_text import picture_width
 from .advisers import Adviser
-from .catalogue import needs_features
+from .catalogue import observer_for
 from .wording import nearest_actions, settle
 from ..video.clips import Clips
 from ..video.features import FEATURE_SUFFIXES
@@ -61,8 +60,7 @@ def look(adviser: Adviser, source: Source, *, is_goal: bool = False, whole: bool
         source = run.features(path or np.asarray(source))
         if whole and is_steps and source.ndim == 2:
             source = source.repeat(3, axis=0)  # A glimpse is taken every three rows.
-    encode = needs_features(type(method), method.settings)
-    observer = make_observer(method.settings, method.hardware, encode=encode)
+    observer = observer_for(method.settings, method.hardware)
     try:
         if whole:
             return observer.observe_whole(source, rows=rows, width=width)
@@ -91,8 +89,8 @@ def _name(
     choices = [nearest_actions(text, adviser.actions, among) for text in texts.values()]
     tasks = []
     if task is None and any(len(choice) > 1 for choice in choices):
-        if method.default_recogniser:
-            scores = [evidence(method.recogniser, clips, len(adviser.actions)) for clips in shown]
+        if recogniser := method.held_parts.get("recogniser"):
+            scores = [evidence(recogniser, clips) for clips in shown]
             choices += [{int(one.argmax()): 1.0} for one in scores]
         names = sorted({adviser.actions[action].task for choice in choices for action in choice})
         tasks = [set(adviser.members(name)) for name in names]

@@ -9,6 +9,7 @@ __all__ = ['names_a_class', 'find_class', 'portable']
 import re
 import sys
 from importlib import import_module
+from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,12 +17,13 @@ from typing import Any
 import cloudpickle
 
 from ..core.cache import Cache
+from ..core.code import class_source
 from ..core.errors import LapError, suggest
 from ..core.files import write_text
 from ..core.fingerprints import fingerprint
 
 # %% ../../nbs/lib/runs/12_own_code.ipynb #6ec31966
-_SPEC = re.compile(r"(?P<place>.+\.py|(?!milnce:)[\w.]+):(?P<name>[^\W\d]\w*)")
+_SPEC = re.compile(r"(?P<place>.+\.py|(?!(?:milnce|lavila|hub):)[\w.]+):(?P<name>[^\W\d]\w*)")
 
 
 def names_a_class(value: Any) -> bool:
@@ -40,7 +42,7 @@ def _run_file(path: Path) -> ModuleType:
         sys.path.append(str(path.parent))
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)  # Dataclasses and pydantic look for it there.
-        module.__file__ = str(path)
+        vars(module).update(__file__=str(path), __source__=decode_source(source))
         try:
             exec(compile(source, path, "exec"), vars(module))
         except BaseException:
@@ -92,6 +94,7 @@ def portable(value: str | type, cache: Cache) -> str:
         if place.endswith(".py"):
             return f"{Path(place).expanduser().resolve()}:{name}"
         return value
+    class_source(value)  # It stays on the class, as the other process has none of our cells.
     # The pickle holds a notebook's class whole, and refers to the modules that it uses.
     text = f"import pickle, sys\nsys.path += {[str(Path(place).resolve()) for place in sys.path]!r}\n"
     text += f"{value.__name__} = pickle.loads({cloudpickle.dumps(value)!r})\n"

@@ -147,7 +147,7 @@ class Run:
         if not (self.folder / "metrics.json").is_file():
             remedy = "Give the --out folder of `lap-nb run`; if it was interrupted, repeat that command."
             raise LapError(self.folder, "is not a finished run", remedy)
-        return read_document(self.folder / "metrics.json", "run", newest=2)
+        return read_document(self.folder / "metrics.json", "run", newest=3)
 
     @cached_property
     def predictions(self) -> list[dict[str, Any]]:

@@ -54,12 +54,19 @@ class Clips:
         frames = None if self.frames is None or other.frames is None else self.frames + other.frames
         named = None
         if self.named is not None or other.named is not None:
-            named = torch.cat([self._names(), other._names()])
+            named = torch.cat([self.names, other.names])
         features = torch.cat([self.features, other.features])
         return Clips(features, torch.cat([self.is_goal, other.is_goal]), frames, named)
 
-    def _names(self) -> Tensor:
+    @property
+    def names(self) -> Tensor:
+        """`named`, with -1 throughout if it is None."""
         return torch.full((len(self),), -1) if self.named is None else self.named
+
+    @property
+    def is_shown(self) -> Tensor:
+        """Whether each clip has to be recognised."""
+        return self.names < 0
 
     def keys(self) -> list[str]:
         """A fingerprint of what each clip shows, and of its action if that is named."""
@@ -67,7 +74,7 @@ class Clips:
         shown = zip(self.features, self.is_goal.tolist(), pixels, strict=True)
         return [
             fingerprint(*clip) if action < 0 else fingerprint(*clip, action)
-            for clip, action in zip(shown, self._names().tolist(), strict=True)
+            for clip, action in zip(shown, self.names.tolist(), strict=True)
         ]
 
     def distinct(self) -> tuple["Clips", Tensor]:

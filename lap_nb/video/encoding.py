@@ -23,7 +23,6 @@ from ..core.fingerprints import fingerprint
 from ..core.pretrained import model_identity
 from ..core.progress import progress
 from .clips import FrameReader
-from .decoding import survey_video
 from .feeding import ahead, stream_frames
 from .frame_cache import Moments, cached_moments, content_key, frames_folder
 from .frame_encoders import load_frame_encoder
@@ -43,10 +42,7 @@ def open_recordings(paths: Iterable[Path], cache: Cache) -> dict[Path, Recording
     """Open each different one of `paths`."""
 
     def open_one(path: Path) -> Recording:
-        survey, key = survey_video(path), content_key(path, cache)
-        if survey.is_mirrored or survey.container == "mpegts":
-            key = fingerprint(key, "reread")
-        return Recording(path, key, whole_seconds(path))
+        return Recording(path, content_key(path, cache), whole_seconds(path))
 
     distinct = list(dict.fromkeys(paths))
     opened = progress(ahead(open_one, distinct), "Opening videos", total=len(distinct))
@@ -111,6 +107,6 @@ def encode_views(views: Sequence[View], rows: int, encoding: Encoding, cache: Ca
         places.append((view.recording.path, moments))
     keys = {view.recording.path: view.recording.key for view in views}
     encoder_key = fingerprint(model_identity(encoding.name), encoding.frame_size, str(encoding.hardware))
-    folder = frames_folder(cache, encoder_key, encoding.vectors)
+    folder = frames_folder(cache, encoder_key)
     vectors = cached_moments(wanted, keys, encoding.vectors, folder)
     return np.array([[vectors[path][moment] for moment in moments] for path, moments in places])
