@@ -24,7 +24,7 @@ setup(
     packages=find_packages(include=["lap_nb", "lap_nb.*"]) + list(carried),
     package_dir=carried,
     package_data={
-        "lap_nb": ["py.typed", "assets/*.json", "assets/*/*.json"],
+        "lap_nb": ["py.typed", "assets/*.json", "assets/*/*.json", "assets/*/*.csv"],
         "lap_nb.notebooks": ["**/*.ipynb"],
         "lap_nb.notebooks.docs": ["**/*.md", "**/*.png"],
     },

@@ -12,7 +12,7 @@ import torch
 from tiny import as_arguments
 
 from lap_nb.cli.main import main
-from lap_nb.core.records import cached_records
+from lap_nb.core.cache import cached_records
 from lap_nb.lap.captioner import trained
 
 needs_fork = [

@@ -13,9 +13,9 @@ from tiny import ACTIONS, SECONDS_A_STEP
 
 import lap_nb
 from lap_nb import LapError
+from lap_nb.answering import inputs, loading
 from lap_nb.cli.main import main
 from lap_nb.procedure import image_text
-from lap_nb.runs import advisers, wording
 from lap_nb.video.decoding import write_video
 
 DRINK = ["boil water", "drop teabag", "pour milk", "stir cup"]
@@ -48,9 +48,9 @@ def bag_of_words(monkeypatch):
         counts = torch.tensor([[float(word in text.split()) for word in known] for text in texts])
         return torch.nn.functional.normalize(counts)
 
-    monkeypatch.setattr(wording, "embed_texts", embed)
+    monkeypatch.setattr(inputs, "embed_texts", embed)
     yield
-    wording._meanings.cache_clear()
+    inputs._meanings.cache_clear()
 
 
 @pytest.mark.parametrize("steps", [2, 3, 4])
@@ -152,7 +152,7 @@ def recipe(tmp_path, monkeypatch):
     from transformers import SiglipConfig, SiglipImageProcessorPil, SiglipModel
 
     from lap_nb.core.device import CPU
-    from lap_nb.video.frame_encoders import load_frame_encoder
+    from lap_nb.video.encoding import load_frame_encoder
 
     size = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     torch.manual_seed(0)
@@ -170,7 +170,7 @@ def recipe(tmp_path, monkeypatch):
         return torch.nn.functional.normalize(torch.from_numpy(vectors))
 
     monkeypatch.setattr(image_text, "embed_sentences", embed)
-    monkeypatch.setattr(advisers, "IMAGE_TEXT_MODEL", str(tmp_path / "siglip"))
+    monkeypatch.setattr(loading, "IMAGE_TEXT_MODEL", str(tmp_path / "siglip"))
     monkeypatch.chdir(tmp_path)
     Path("tea.md").write_text("# Tea\n" + "".join(f"- {name}\n" for name in COLOURS))
     write_video(Path("so_far.mp4"), [pictures["Boil"]] * 12 + [pictures["Steep"]] * 12, rate=2)

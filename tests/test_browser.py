@@ -10,7 +10,7 @@ import statistics
 from browsing import NOTEBOOK, Lab, browser_page, server
 from playwright.sync_api import expect
 
-from lap_nb.problem.entries import GRAPHS
+from lap_nb.problem.descriptions import GRAPHS
 
 AWKWARD = " <b>for</b> $5 or $6"
 CELLS = [
@@ -21,7 +21,7 @@ CELLS = [
 ]
 WAITING_METHOD = """
 import pathlib, time, torch, lap_nb
-from lap_nb.core.progress import progress
+from lap_nb.core.messages import progress
 
 class Waiting(lap_nb.Method):
     class Options(lap_nb.Options):

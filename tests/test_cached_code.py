@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from tiny import as_arguments
 
 import lap_nb
-from lap_nb.core.code import code_digest
+from lap_nb.core.fingerprints import code_digest
 from lap_nb.problem.metrics import success
 
 BRIEF = {"captioner_steps": 2, "planner_steps": 2, "captions": 2, "precision": "fp32", "device": "cpu"}

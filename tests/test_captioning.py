@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 import lap_nb
+from lap_nb.answering.loading import load_method
 from lap_nb.lap.matcher.matchers import rouge_scores
-from lap_nb.runs.advisers import load_method
 from lap_nb.video.clips import Clips
 
 

@@ -10,9 +10,8 @@ from tiny import ACTIONS, SECONDS_A_STEP, as_arguments
 
 import lap_nb
 from lap_nb.cli.main import main
-from lap_nb.runs.catalogue import METHODS, uses_labels
-from lap_nb.runs.joined import default_settings
-from lap_nb.runs.notebooks import execute_notebook
+from lap_nb.jupyter.notebooks import execute_notebook
+from lap_nb.runs.catalogue import METHODS, default_settings, uses_labels
 
 ROOT = Path(__file__).parents[1]
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import lap_nb
 from lap_nb.cli.main import main
-from lap_nb.problem.distributions import distribution_scores
+from lap_nb.problem.scoring import distribution_scores
 from lap_nb.problem.windows import make_windows
 from lap_nb.reports import tables
 

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import check_folder
 
-from lap_nb.core.errors import LapError
+from lap_nb.core.messages import LapError
 from lap_nb.datasets.custom import read_custom
 from lap_nb.datasets.sheets import MAX_BYTES, MAX_ROWS
 from lap_nb.datasets.table import read_table

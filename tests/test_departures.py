@@ -13,8 +13,7 @@ from lap_nb.lap.captioner import model as captioner
 from lap_nb.problem import pair_search
 from lap_nb.problem.parts import used_options
 from lap_nb.problem.settings import CommonSettings
-from lap_nb.runs.catalogue import method_of
-from lap_nb.runs.joined import default_settings
+from lap_nb.runs.catalogue import default_settings, method_of
 from lap_nb.runs.presets import resolve_settings
 
 EXCUSED = {

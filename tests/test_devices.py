@@ -14,16 +14,15 @@ from published_models import write_lavila, write_llava, write_milnce, write_toke
 from tiny import ACTIONS
 
 import lap_nb
+from lap_nb.answering import loading
 from lap_nb.baselines.pdpp import TaskClassifier
 from lap_nb.core import training
-from lap_nb.core.checkpoints import TrainingState
 from lap_nb.core.device import _best_device, _best_precision, choose_hardware
-from lap_nb.core.schedule import Schedule
+from lap_nb.core.training import Schedule, TrainingState
 from lap_nb.core.weights import load_tensors
 from lap_nb.problem import text_encoders as encoders
-from lap_nb.runs import advisers
 from lap_nb.runs.catalogue import METHODS
-from lap_nb.video import frame_encoders
+from lap_nb.video import encoding
 
 PAPER = {
     "preset": "paper",
@@ -55,7 +54,7 @@ def brief(tiny, tmp_path_factory):
 def forget_pretend_models():
     """On a Mac, later tests would otherwise be handed them as models on the real "mps"."""
     yield
-    for loader in (encoders._load, frame_encoders._load, advisers._load):
+    for loader in (encoders._load, encoding._load, loading._load):
         loader.cache_clear()
 
 
@@ -133,7 +132,7 @@ def test_models_that_read_pixels_run_on_a_second_device(models, brief, tmp_path)
 
 
 def test_s3d_runs_on_a_second_device(tmp_path):
-    from lap_nb.pretrained.s3d import load_s3d_encoder
+    from lap_nb.pretrained.milnce import load_s3d_encoder
 
     video, folder = (
         Path(write_filmed(tmp_path)["data"], "videos", "v0.mp4"),

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import lap_nb
+from lap_nb.answering import loading
 from lap_nb.explorer.footage import Footage
 from lap_nb.explorer.what_if import Question, WhatIf, _ask_again, saved_outcome
 from lap_nb.lap import controls
 from lap_nb.lap.captioner.from_features import FastCaptioner
-from lap_nb.runs import advisers
 from lap_nb.runs.catalogue import METHODS
 from lap_nb.video.decoding import read_frames
 
@@ -47,7 +47,7 @@ def copied(run, tmp_path, **settings):
 @pytest.mark.parametrize("method", [*WITH_DENOISER, "hsr", "probe", "lookup"])
 def test_every_method_can_be_explored_without_a_captioner(run_of, method, monkeypatch):
     run = run_of(method)
-    advisers._load.cache_clear()
+    loading._load.cache_clear()
     monkeypatch.setattr(FastCaptioner, "build", lambda *_: pytest.fail("GPT-2 was loaded"))
     explorer = lap_nb.explore(run)
     assert explorer.threshold.disabled == (method not in WITH_THRESHOLD)

@@ -12,8 +12,7 @@ from tiny import ACTIONS
 
 import lap_nb
 from lap_nb.core import training
-from lap_nb.core.checkpoints import TrainingState
-from lap_nb.core.schedule import Schedule
+from lap_nb.core.training import Schedule, TrainingState
 from lap_nb.lap.planner.model import PlanDiffusion
 from lap_nb.runs import runner
 

@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from lap_nb.core.errors import LapError
+from lap_nb.core.messages import LapError
 from lap_nb.core.pickles import load_pickle
 from lap_nb.video.features import feature_shape, per_second, read_features
 

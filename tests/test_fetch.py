@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from lap_nb.core.errors import LapError
 from lap_nb.core.files import read_document, write_document
+from lap_nb.core.messages import LapError
 from lap_nb.datasets.fetch import REGISTRY, fetch_dataset
 from lap_nb.datasets.layouts import BENCHMARKS
 from lap_nb.datasets.readers import read_benchmark

@@ -19,8 +19,7 @@ import lap_nb
 from lap_nb.cli.main import main
 from lap_nb.reports import study as study_module
 from lap_nb.reports.quoted import QUOTED, quoted_table
-from lap_nb.reports.regenerate import questions, run_cells
-from lap_nb.reports.report import make_report
+from lap_nb.reports.report import make_report, questions, run_cells
 from lap_nb.reports.study import Missing, Study
 from lap_nb.reports.tables import Table
 

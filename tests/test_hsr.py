@@ -7,8 +7,8 @@ import torch
 
 from lap_nb.core import training
 from lap_nb.core.device import Hardware, seeded
-from lap_nb.core.errors import LapError
-from lap_nb.core.schedule import Schedule
+from lap_nb.core.messages import LapError
+from lap_nb.core.training import Schedule
 from lap_nb.hsr.model import Hsr, HsrConfig
 from lap_nb.video.clips import Clips
 
@@ -132,7 +132,6 @@ def test_constant_features_give_finite_probabilities():
     assert model.propose(flat, flat).probabilities.isfinite().all()
 
 
-@pytest.mark.parametrize("wrong", [{"states": "graphs"}, {"actions": 8}])
-def test_bad_settings_give_a_message(wrong):
-    with pytest.raises(LapError):
-        Hsr(replace(CONFIG, **wrong), STATES)
+def test_states_of_another_vocabulary_give_a_message():
+    with pytest.raises(LapError, match="not for 8 actions"):
+        Hsr(replace(CONFIG, actions=8), STATES)

@@ -10,10 +10,10 @@ import torch
 from tiny import check_folder
 
 from lap_nb.cli.main import main
-from lap_nb.core.errors import LapError
+from lap_nb.core.messages import LapError
 from lap_nb.datasets.custom import read_custom
 from lap_nb.datasets.table import read_table
-from lap_nb.datasets.writing import write_dataset
+from lap_nb.importing.writing import write_dataset
 
 STEPS = [("-v 1", "cut bread", 1, 4.2), ("-v 1", "grüne soße", 4.2, 70), ("v2", "cut bread", 0, 3)]
 VIDEOS = {video: [step[1:] for step in STEPS if step[0] == video] for video, *_ in STEPS}

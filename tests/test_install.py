@@ -74,7 +74,7 @@ def test_the_wheel_holds_every_module_asset_and_notebook(installed):
     }
 
 
-def test_help_imports_only_the_standard_library(installed):
+def test_help_imports_nothing_slow(installed):
     code = """
 import contextlib, json
 with contextlib.suppress(SystemExit):
@@ -83,7 +83,12 @@ print(json.dumps([name for name in sys.modules if "." not in name and not name.s
 """
     *usage, loaded = python(installed, code).splitlines()
     assert usage[0].startswith("usage: lap-nb")
-    assert set(json.loads(loaded)) - set(sys.stdlib_module_names) <= {"lap_nb", "sitecustomize", "google"}
+    assert set(json.loads(loaded)) - set(sys.stdlib_module_names) <= {
+        "lap_nb",
+        "tqdm",
+        "sitecustomize",
+        "google",
+    }
 
 
 def test_the_notebooks_are_copied_out(installed, tmp_path):

@@ -6,9 +6,9 @@ import pytest
 import transformers
 from published_models import write_llava
 
-from lap_nb.core.errors import LapError
+from lap_nb.core.messages import LapError
 from lap_nb.core.pretrained import load_pretrained
-from lap_nb.lap.captioner.narrator import Narrator, NarratorConfig
+from lap_nb.lap.captioner.lavila import Narrator, NarratorConfig
 from lap_nb.pretrained.timesformer import TimeSformerConfig
 
 hub_kernels = pytest.importorskip("transformers.integrations.hub_kernels")

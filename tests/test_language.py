@@ -10,13 +10,20 @@ from hypothesis import strategies as st
 from rouge_score.tokenize import tokenize
 
 from lap_nb.authoring.review import GraphReview
-from lap_nb.core.errors import LapError
+from lap_nb.core.messages import LapError
 from lap_nb.core.words import words
-from lap_nb.datasets.demo import DEMO_ACTIONS
 from lap_nb.datasets.readers import read_benchmark
+from lap_nb.demo.videos import DEMO_ACTIONS
 from lap_nb.problem.dataset import Action, Dataset, Step, Video
-from lap_nb.problem.descriptions import describe_actions, make_distinct
-from lap_nb.problem.entries import ASSETS, DESCRIPTIONS, GRAPHS, match_entries, shipped_file
+from lap_nb.problem.descriptions import (
+    ASSETS,
+    DESCRIPTIONS,
+    GRAPHS,
+    describe_actions,
+    make_distinct,
+    match_entries,
+    shipped_file,
+)
 from lap_nb.problem.graphs import graph_problems, load_graphs, parse_graph
 from lap_nb.video.decoding import write_video
 

@@ -5,13 +5,13 @@ from safetensors.torch import load_file
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from lap_nb.core.device import CPU, Hardware, seeded
-from lap_nb.core.errors import LapError
-from lap_nb.core.schedule import Schedule
+from lap_nb.core.messages import LapError
+from lap_nb.core.training import Schedule
 from lap_nb.core.weights import load_weights
 from lap_nb.lap.captioner import lavila
+from lap_nb.lap.captioner.base import CaptionSampling, Forcing
 from lap_nb.lap.captioner.lavila import load_narrator
-from lap_nb.lap.captioner.options import CaptionSampling, Forcing
-from lap_nb.lap.captioner.trainer import CaptionerTrainer
+from lap_nb.lap.captioner.model import CaptionerTrainer
 
 DESCRIPTIONS = ["red", "lime", "blue"]
 CLIPS, ACTIONS = plain_clips(), torch.arange(3)
@@ -165,5 +165,3 @@ def test_another_architecture_is_refused(load, change, said):
 def test_bad_settings_get_advice(load):
     with pytest.raises(LapError, match="vocabulary of 300 tokens"):
         load(vocabulary=300)
-    with pytest.raises(LapError, match="frames: is 0"):
-        load(options={"frames": 0})

@@ -18,7 +18,7 @@ from lap_nb.runs.catalogue import METHODS
 ROOT = Path(__file__).parents[1]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text(encoding="utf-8")
-    for path in ROOT.glob("lap_nb/*/[a-z]*.py")
+    for path in ROOT.glob("lap_nb/*/**/[a-z]*.py")
 }
 # A package may import those on the lines above its own.
 LAYERS = """
@@ -26,11 +26,12 @@ core
 video
 pretrained
 problem
+demo written
 datasets
-lap hsr
-procedure
+importing lap hsr procedure
 baselines
 runs
+answering foreign jupyter
 authoring
 reports
 batch benchmarks explorer
@@ -56,7 +57,11 @@ def imports(module, source):
 
 
 def our_imports(module, source):
-    return {".".join(name.split(".")[:3]) for name in imports(module, source) if name.startswith("lap_nb.")}
+    return {
+        name if name in MODULES or name.count(".") < 3 else name.rpartition(".")[0]
+        for name in imports(module, source)
+        if name.startswith("lap_nb.")
+    }
 
 
 def breaches(module, source):
@@ -83,6 +88,11 @@ def test_the_checks_see_relative_late_and_indirect_imports():
 def test_imports_follow_the_layers():
     assert {module.split(".")[1] for module in MODULES} == set(LEVEL)
     assert {module: found for module, source in MODULES.items() if (found := breaches(module, source))} == {}
+
+
+def test_the_baselines_borrow_from_lap_alone():
+    used = {name for m, source in MODULES.items() if ".baselines." in m for name in our_imports(m, source)}
+    assert {name.split(".")[1] for name in used} == {"core", "video", "problem", "lap", "baselines"}
 
 
 def test_no_modules_import_each_other():

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
-from lap_nb.runs.notebooks import copy_notebooks
+from lap_nb.jupyter.notebooks import copy_notebooks
 
 ROOT = Path(__file__).parents[1]
 MATHS = re.compile(r"\$\$.*?\$\$|(?<!\\)\$[^$\n]+\$", re.DOTALL)

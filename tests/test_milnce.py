@@ -4,9 +4,8 @@ import torch
 from published_models import MILNCE_WORDS, milnce_state, write_milnce
 
 from lap_nb.core.device import CPU
-from lap_nb.core.errors import LapError
-from lap_nb.pretrained.milnce import embed_milnce
-from lap_nb.pretrained.s3d import load_s3d_encoder
+from lap_nb.core.messages import LapError
+from lap_nb.pretrained.milnce import embed_milnce, load_s3d_encoder
 from lap_nb.video.decoding import read_frames, write_video
 
 

@@ -11,8 +11,7 @@ import pytest
 from tiny import ACTIONS, SECONDS_A_STEP
 
 import lap_nb
-from lap_nb.runs.catalogue import METHODS, uses_labels
-from lap_nb.runs.joined import default_settings
+from lap_nb.runs.catalogue import METHODS, default_settings, uses_labels
 
 LABEL_FREE = [name for name in METHODS if not uses_labels(default_settings(name))]
 

@@ -37,8 +37,8 @@ def test_notebook(path, tmp_path_factory, monkeypatch):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if base.name.startswith("popen-") else base
     monkeypatch.setenv("LAP_NB_CACHE", str(shared / "notebook-cache"))
-    if path.name == "tour.ipynb":  # It keeps its runs beside itself.
-        path = Path(shutil.copy(path, tmp_path_factory.mktemp("tour")))
+    if path.parent == ROOT / "nbs":  # These keep their runs beside themselves.
+        path = Path(shutil.copy(path, tmp_path_factory.mktemp(path.stem)))
     on_interrupt = signal.getsignal(signal.SIGINT)
     passed, _ = run_notebook(path, force_flags=["slow"], do_print=True)
     signal.signal(signal.SIGINT, on_interrupt)  # nbdev leaves a handler that would end this process.

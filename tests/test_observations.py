@@ -17,17 +17,16 @@ from PIL import Image
 
 from lap_nb.core.cache import Cache
 from lap_nb.core.device import CPU, Hardware, seeded
-from lap_nb.core.errors import LapError
-from lap_nb.core.schedule import Schedule
-from lap_nb.datasets.demo import demo_dataset
+from lap_nb.core.messages import LapError
+from lap_nb.core.training import Schedule
 from lap_nb.datasets.readers import read_benchmark
+from lap_nb.demo.videos import demo_dataset
 from lap_nb.problem.dataset import Step, Video
 from lap_nb.problem.observations import Glimpse, Observer
-from lap_nb.video import decoding, encoding, frame_cache, frame_encoders
+from lap_nb.video import decoding, encoding, frame_cache
 from lap_nb.video.decoding import read_frames, write_video
-from lap_nb.video.feeding import feeding
-from lap_nb.video.frame_encoders import load_frame_encoder
-from lap_nb.video.pixels import clip_frames
+from lap_nb.video.encoding import load_frame_encoder
+from lap_nb.video.feeding import clip_frames, feeding
 
 REAL = Path(__file__).parents[2] / "shared/data"
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -117,11 +116,11 @@ def test_each_needed_second_is_encoded_once(observer, glimpses, encoded):
     assert np.array_equal(
         clips.features[3], list(load_frame_encoder(observer.frame_encoder, CPU).encode(frames))
     )
-    frame_encoders._load.cache_clear()
+    encoding._load.cache_clear()
     single = replace(observer, frames_per_glimpse=1).observe(glimpses)
     within_the_step = torch.where(clips.is_goal[:, None], clips.features[:, 0], clips.features[:, 1])
     assert clips.is_goal.any() and torch.equal(single.features[:, 0], within_the_step)
-    assert frame_encoders._load.cache_info().currsize == 0  # A warm cache loads no model.
+    assert encoding._load.cache_info().currsize == 0  # A warm cache loads no model.
 
 
 def test_frames_stay_inside_their_glimpse(observer, glimpses, encoded):
@@ -291,7 +290,7 @@ def test_two_runs_divide_the_videos_between_them(tmp_path):
 
 def test_s3d_is_asked_for_whole_seconds(observer, glimpses, monkeypatch):
     network = SimpleNamespace(encode=lambda many: (np.float32([n]) for _, seconds in many for n in seconds))
-    monkeypatch.setattr("lap_nb.pretrained.s3d.load_s3d_encoder", lambda *_, **__: network)
+    monkeypatch.setattr("lap_nb.pretrained.milnce.load_s3d_encoder", lambda *_, **__: network)
     clips = replace(observer, frame_encoder="milnce:weights").observe(glimpses[3:4])
     assert clips.features.flatten().tolist() == [14, 15, 16]
 

@@ -177,7 +177,29 @@ def test_an_ignored_option_gets_a_warning(common, tmp_path, capsys):
     assert "Warning" not in capsys.readouterr().err
     lap_nb.run(out=tmp_path / "warned", method="probe", hsr_qa=False, **common)
     assert "Warning: probe ignores hsr_qa" in capsys.readouterr().err
-    assert lap_nb.open_run(tmp_path / "warned").metrics["settings"]["hsr_qa"] is True
+    quiet, warned = (lap_nb.open_run(tmp_path / name).metrics["settings"] for name in ("quiet", "warned"))
+    assert warned == quiet
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"horizon": 0},
+        {"short_videos": "padd"},
+        {"observation": "schema"},
+        {"media": "films"},
+        {"demo_videos": 2},
+        {"frames_per_glimpse": 0},
+        {"frame_size": -1},
+        {"captioner_frames": 0},
+        {"lora_rank": 0},
+        {"method": "hsr", "hsr_states": "graphs"},
+        {"method": "hsr", "graph_corruption": 30},
+    ],
+)
+def test_a_bad_value_is_refused_before_anything_is_read(wrong, tmp_path):
+    with pytest.raises(lap_nb.LapError, match=f"setting '{list(wrong)[-1]}': cannot be"):
+        lap_nb.run(dataset="niv", data=tmp_path / "absent", out=tmp_path, **wrong)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from published_models import write_lavila, write_llava, write_milnce
 import lap_nb
 from lap_nb.cli.main import main
 from lap_nb.core.weights import load_tensors
-from lap_nb.datasets.demo import DEMO_ACTIONS
+from lap_nb.demo.videos import DEMO_ACTIONS
 from lap_nb.lap.matcher.matchers import rouge_scores
 
 QUICK = (

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from lap_nb.core.device import CPU, Hardware, generator
-from lap_nb.core.errors import LapError
-from lap_nb.core.schedule import Schedule
+from lap_nb.core.messages import LapError
+from lap_nb.core.training import Schedule
 from lap_nb.core.weights import load_weights
 from lap_nb.lap.planner import model as planner_module
-from lap_nb.lap.planner.denoiser import PlannerConfig
+from lap_nb.lap.planner.denoiser import PlannerConfig, Sampling
 from lap_nb.lap.planner.model import PlanDiffusion
-from lap_nb.lap.planner.options import Sampling
 
 EMBEDDINGS = torch.nn.functional.normalize(torch.randn(12, 24, generator=generator("embeddings")))
 PLANS = torch.tensor([[0, 1, 2], [3, 4, 5], [0, 6, 5], [3, 7, 2]])

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lap_nb.benchmarks.planning import planning_contest, unet_twins
+from lap_nb.benchmarks.models import planning_contest, unet_twins
 from lap_nb.core.device import CPU, seeded
 from lap_nb.lap.planner.conditions import Conditions
 from lap_nb.lap.planner.convolutions import ShortConv

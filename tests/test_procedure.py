@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import lap_nb
+from lap_nb.answering.loading import load_method
 from lap_nb.problem.tasks import Task
 from lap_nb.procedure.method import counting_search
 from lap_nb.procedure.model import fit_network
-from lap_nb.runs.advisers import load_method
 from lap_nb.video.clips import Clips
 
 SNACK = "# snack\n1. slice bread\n2. warm toast\n3. spread jam\n4. stir cup\n"

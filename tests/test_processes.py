@@ -17,9 +17,8 @@ from tiny import as_arguments
 import lap_nb
 from lap_nb.cli import running
 from lap_nb.core import training
-from lap_nb.core.checkpoints import TrainingState
-from lap_nb.core.processes import Team, current_team
-from lap_nb.core.schedule import Schedule
+from lap_nb.core.device import Team, current_team
+from lap_nb.core.training import Schedule, TrainingState
 from lap_nb.core.weights import load_tensors
 from lap_nb.lap.captioner.from_features import FeatureCaptioner
 

@@ -8,9 +8,8 @@ from rouge_score.rouge_scorer import RougeScorer
 from sklearn.metrics import jaccard_score
 
 from lap_nb.lap.matcher.matchers import rouge_scores
-from lap_nb.problem.intervals import bootstrap_interval
-from lap_nb.problem.measures import record_scores
 from lap_nb.problem.metrics import calibration_error, success_at_coverage
+from lap_nb.problem.scoring import bootstrap_interval, record_scores
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 ACTIONS = 6

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from lap_nb.core.errors import LapError
-from lap_nb.core.published import read_published
+from lap_nb.core.messages import LapError
+from lap_nb.core.pickles import read_published
 
 ORIGIN = "It is published at the authors' page."
 both_containers = pytest.mark.parametrize("zipped", [False, True])

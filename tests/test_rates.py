@@ -6,7 +6,7 @@ from tiny import check_folder, write_dataset
 
 import lap_nb
 from lap_nb.cli.main import main
-from lap_nb.core.errors import LapError
+from lap_nb.core.messages import LapError
 from lap_nb.datasets.custom import read_custom
 
 LENGTHS = {"a": 40, "a_1": 52, "b": 61, "c": 120}

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
-from lap_nb.core.errors import LapError
+from lap_nb.core.messages import LapError
 from lap_nb.datasets.benchmark import Benchmark
 from lap_nb.datasets.layouts import BENCHMARKS
 from lap_nb.datasets.readers import read_benchmark

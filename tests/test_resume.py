@@ -10,7 +10,7 @@ from filmed import write_filmed
 
 from lap_nb.baselines.pdpp import TaskClassifier
 from lap_nb.core import cache, training, weights
-from lap_nb.core.checkpoints import TrainingState
+from lap_nb.core.training import TrainingState
 from lap_nb.hsr.model import Hsr
 from lap_nb.lap.captioner.from_features import FeatureCaptioner
 from lap_nb.lap.planner.model import PlanDiffusion

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lap_nb.core.errors import LapError
+from lap_nb.core.messages import LapError
 from lap_nb.runs.run_folder import open_run
 
 STORED = Path(__file__).parent / "stored/0.1.0/runs"

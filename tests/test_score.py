@@ -5,8 +5,8 @@ import json
 import pytest
 
 from lap_nb.cli.main import main
-from lap_nb.core.errors import LapError
-from lap_nb.runs.foreign import score
+from lap_nb.core.messages import LapError
+from lap_nb.foreign.predictions import score
 from lap_nb.runs.run_folder import open_run
 
 WINDOWS = [("a", [0, 1, 2], [0, 1, 2]), ("a", [1, 2, 3], [1, 3, 2]), ("b", [0, 1, 2], [0, 1, 3])]

@@ -12,9 +12,8 @@ from torch import nn
 
 import lap_nb
 from lap_nb.authoring.drafts import Drafts
-from lap_nb.core.checkpoints import TrainingState, load_checkpoint
 from lap_nb.core.device import CPU
-from lap_nb.core.schedule import Schedule
+from lap_nb.core.training import Schedule, TrainingState, load_checkpoint
 from lap_nb.problem.dataset import Action, Dataset
 from lap_nb.problem.descriptions import describe_actions
 from lap_nb.problem.graphs import load_graphs
@@ -43,7 +42,7 @@ def test_a_stored_run_opens_and_plans_as_it_did(folder, monkeypatch):
         answer = lap_nb.plan(run, ends[0], ends[-1], horizon=len(first["plan"]), device="cpu")
         assert answer.recognised == run.names(first["recognised"])
     else:
-        own = {"method": "mine.py:Nearest"} if folder.name == "own" else {}
+        own = {slot: f"mine.py:{kind['name']}" for slot, kind in run.metrics.get("classes", {}).items()}
         answer = lap_nb.plan(run, "start.npy", "goal.npy", device="cpu", **own)
     assert answer.plans[0].ids == first["plan"]
     if folder.name != "length":  # Its run shared the probability among four lengths.

@@ -23,7 +23,7 @@ import lap_nb
 from lap_nb.batch import launching
 from lap_nb.cli.main import main
 from lap_nb.core.cache import locked
-from lap_nb.runs.notebooks import execute_notebook, notebooks_folder
+from lap_nb.jupyter.notebooks import execute_notebook, notebooks_folder
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals and shell scripts")
 
@@ -221,7 +221,7 @@ import torch
 
 import lap_nb
 from lap_nb.core import training
-from lap_nb.core.schedule import Schedule
+from lap_nb.core.training import Schedule
 
 HERE = Path(__file__).parent
 

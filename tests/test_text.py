@@ -3,8 +3,8 @@
 import pytest
 
 from lap_nb.cli.main import main
-from lap_nb.core.errors import LapError
 from lap_nb.core.files import read_text
+from lap_nb.core.messages import LapError
 
 WESTERN = ["rühren", "añadir", "“stir” – well", "½ cup at 20°", "l’œuf", "a€", "é", "ÀÉÎÕÜ ßßß §§", "plain"]
 OTHER = ["мешать", "搅拌", "حرّك", "हिलाना", "🍳🍳🍳🍳", "# coding: latin-1 é"]

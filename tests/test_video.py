@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from lap_nb.core.errors import LapError
+from lap_nb.core.messages import LapError
 from lap_nb.video import decoding, feeding
-from lap_nb.video.decoding import check_video, read_frames, survey_video, video_seconds
+from lap_nb.video.decoding import check_video, read_frames, video_seconds
 from lap_nb.video.feeding import stream_frames
-from lap_nb.video.glimpses import is_picture, read_image
+from lap_nb.video.inputs import is_picture, read_image
 
 CASES = Path(__file__).parents[2] / "shared/cases/media"
 
@@ -206,7 +206,6 @@ def test_each_way_of_turning_and_mirroring_is_undone(tmp_path):
         shown = read_frames(path, [0])[0, ..., 0]
         y, x = np.argwhere(shown > 127).mean(0) + 0.5 - np.divide(shown.shape, 2)
         assert (x, y) == (-24 * a - 8 * c, -24 * b - 8 * d)
-        assert survey_video(path).is_mirrored == (a * d - b * c < 0)
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])

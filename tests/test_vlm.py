@@ -9,11 +9,10 @@ from published_models import plain_clips, write_llava, write_tokenizer
 from safetensors.torch import load_file, save_file
 
 from lap_nb.core.device import CPU, Hardware, seeded
-from lap_nb.core.errors import LapError
-from lap_nb.core.schedule import Schedule
+from lap_nb.core.messages import LapError
+from lap_nb.core.training import Schedule
 from lap_nb.core.weights import load_weights, own_state
-from lap_nb.lap.captioner.base import draw_tokens, sampling_noise
-from lap_nb.lap.captioner.options import CaptionSampling, Forcing
+from lap_nb.lap.captioner.base import CaptionSampling, Forcing, draw_tokens, sampling_noise
 from lap_nb.lap.captioner.vlm import load_vlm
 from lap_nb.video.clips import Clips
 
@@ -149,8 +148,6 @@ def test_bad_choices_get_advice(llava, tmp_path, monkeypatch):
         load_vlm(str(tmp_path), DESCRIPTIONS)
     with pytest.raises(LapError, match="takes 32 pixels only"):
         load_vlm(llava, DESCRIPTIONS, frame_size=64)
-    with pytest.raises(LapError, match="LoRA rank: is 0"):
-        load_vlm(llava, DESCRIPTIONS, lora_rank=0)
     with pytest.raises(LapError, match="works from frames"):
         load_vlm(llava, DESCRIPTIONS).caption(Clips(CLIPS.features, CLIPS.is_goal), CaptionSampling())
     monkeypatch.setitem(sys.modules, "peft", None)

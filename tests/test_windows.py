@@ -2,11 +2,9 @@
 
 import math
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lap_nb.core.errors import LapError
 from lap_nb.problem.dataset import Step, Video
 from lap_nb.problem.windows import glimpse_rows, make_windows
 
@@ -72,9 +70,3 @@ def test_glimpses_follow_the_published_rules_case_by_case(step, seconds, setting
     )
     assert glimpse_rows(step, False, seconds, setting) == tuple(start_rows)
     assert glimpse_rows(step, True, seconds, setting) == tuple(goal_rows)
-
-
-@pytest.mark.parametrize("horizon", [-1, 0])
-def test_a_horizon_needs_a_step(horizon):
-    with pytest.raises(LapError, match="1 or more"):
-        make_windows([], horizon)

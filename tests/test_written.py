@@ -5,8 +5,8 @@ import json
 import pytest
 
 from lap_nb import LapError
-from lap_nb.datasets.written import dataset_procedures, read_written, with_unfilmed
 from lap_nb.problem.dataset import Action, Dataset, Step, Video
+from lap_nb.written.procedures import dataset_procedures, read_written, with_unfilmed
 
 STEPS = ("Boil the water", "Add 1.5 spoons of tea", "Pour the milk")
 A, B, C = STEPS

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import torch
 
-from lap_nb.datasets.check import inspect_folder
+from lap_nb.datasets.custom import inspect_folder
 
 ACTIONS = [
     "boil water",

@@ -17,8 +17,7 @@ from urllib.parse import parse_qsl, urlsplit
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.errors import LapError
-from ..core.progress import say
+from ..core.messages import LapError, say
 
 # %% ../../nbs/lib/authoring/00_endpoint.ipynb #249cf008
 Frames = Sequence[NDArray[np.uint8]]
@@ -111,7 +110,6 @@ class Endpoint:
     model: str
     key: str = field(default="", repr=False)
     tries: int = 5
-    first_wait: float = field(default=1.0, repr=False)  # Accepted, but the client chooses the waits.
     timeout: float = 300.0
 
     def __str__(self) -> str:

@@ -14,13 +14,13 @@ from torch import Tensor
 from .state_method import check_vocabulary
 from ..core.device import generator
 from ..lap.controls import Inputs
-from ..lap.planner.options import SamplerOptions, Sampling
+from ..lap.planner.denoiser import SamplerOptions, Sampling
 from ..lap.planner.trained import fit_diffusion, load_diffusion
 from ..lap.variants import LapVisual, VisualControls, visual_pairs
 from ..problem.asking import Case
 from ..problem.dataset import Dataset
-from ..problem.proposals import Proposals
-from ..problem.stages import cached_tensors, copy_stage, read_tensors, write_tensors
+from ..problem.parts import cached_tensors, copy_stage, read_tensors, write_tensors
+from ..problem.prediction import Proposals
 from ..problem.training_data import TrainingData
 from ..problem.viterbi import count_transitions, viterbi
 from ..video.clips import Clips

@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from ..problem.composed import Composed, SearchOptions
-from ..problem.planners import Planner
-from ..problem.proposals import Proposals, rank_plans
-from ..problem.recognisers import UNKNOWN
-from ..problem.stages import read_tensors, write_tensors
+from ..problem.parts import read_tensors, write_tensors
+from ..problem.prediction import Proposals, rank_plans
+from ..problem.roles import UNKNOWN, Planner
 from ..problem.training_data import TrainingData
 
 # %% ../../nbs/5_baselines/00_lookup.ipynb #e1e77aed

@@ -13,13 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.device import CPU, Hardware, seeded
-from ..core.schedule import Schedule
-from ..core.training import train
+from ..core.training import Schedule, train
 from ..core.weights import load_weights
 from ..lap.planner.conditions import Standardiser
 from ..lap.planner.trained import fit_diffusion
 from ..lap.variants import LapVisual, visual_pairs
-from ..problem.stages import copy_stage, read_part, run_schedule, trained_stage
+from ..problem.parts import copy_stage, read_part, run_schedule, trained_stage
 from ..problem.training_data import TrainingData
 
 # %% ../../nbs/5_baselines/02_pdpp.ipynb #735da605

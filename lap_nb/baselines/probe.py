@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ..core.discriminant import column_scale
-from ..core.errors import LapError
+from ..core.messages import LapError
 from ..problem.composed import Composed, SearchOptions
-from ..problem.recognisers import Recogniser
-from ..problem.stages import cached_tensors, read_tensors, write_tensors
+from ..problem.parts import cached_tensors, read_tensors, write_tensors
+from ..problem.roles import Recogniser
 from ..problem.training_data import TrainingData
 from ..video.clips import Clips
 

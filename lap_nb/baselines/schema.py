@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .state_method import StateMethod, StateNetwork, state_schedule
-from ..core.errors import LapError
-from ..core.schedule import Schedule
+from ..core.messages import LapError
+from ..core.training import Schedule
 from ..problem.dataset import Dataset
 from ..problem.graphs import GraphOptions
 from ..problem.settings import Count, Rate, Share

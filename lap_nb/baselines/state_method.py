@@ -14,16 +14,13 @@ from torch import Tensor, nn
 
 from ..core.device import seeded
 from ..core.discriminant import column_scale
-from ..core.errors import LapError
-from ..core.schedule import Schedule
-from ..core.training import train
+from ..core.messages import LapError
+from ..core.training import Schedule, train
 from ..core.weights import load_weights
 from ..problem.dataset import Dataset
 from ..problem.graphs import graphs_file, load_graphs
 from ..problem.method import Method
-from ..problem.proposals import Proposals
-from ..problem.settings import CommonSettings
-from lap_nb.problem.stages import (
+from lap_nb.problem.parts import (
     cached_tensors,
     copy_stage,
     read_part,
@@ -32,6 +29,8 @@ from lap_nb.problem.stages import (
     trained_stage,
     write_tensors,
 )
+from ..problem.prediction import Proposals
+from ..problem.settings import CommonSettings
 from ..problem.text_encoders import text_encoder
 from ..problem.training_data import TrainingData
 from ..problem.viterbi import count_transitions, viterbi

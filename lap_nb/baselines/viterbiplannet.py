@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from .schema import WIDTH, StateEncoder
 from .state_method import StateMethod, StateNetwork, state_schedule
-from ..core.schedule import Schedule
+from ..core.training import Schedule
 from ..lap.variants import visual_pairs
 from ..problem.graphs import GraphOptions
 from ..problem.settings import Count, Rate

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import LapError
+from ..core.messages import LapError
 
 # %% ../../nbs/lib/cli/00_flags.ipynb #e6834064
 FLAGS = {

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .errors import LapError, first_line
 from .fingerprints import fingerprint
+from .messages import LapError, first_line
 
 # %% ../../nbs/lib/core/06_pretrained.ipynb #3f186ba9
 _NO_KERNELS = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}

@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from .errors import LapError, first_line
 from .files import atomic_path
+from .messages import LapError, first_line
 
 # %% ../../nbs/lib/core/03_weights.ipynb #71457e9c
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:

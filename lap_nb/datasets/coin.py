@@ -8,12 +8,20 @@ __all__ = ['COIN', 'read_coin']
 # %% ../../nbs/lib/datasets/03_coin.ipynb #139f73f4
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import LapError, first_line
-from ..core.files import read_document, read_json
-from .benchmark import S3D_FEATURES, Benchmark, Layout, checked_step, understanding
+from ..core.files import read_json
+from ..core.messages import LapError, first_line
+from lap_nb.datasets.benchmark import (
+    S3D_FEATURES,
+    Benchmark,
+    Layout,
+    checked_step,
+    shipped_actions,
+    understanding,
+)
 from ..problem.dataset import Action, Dataset, Video
 
 # %% ../../nbs/lib/datasets/03_coin.ipynb #63896305
@@ -33,10 +41,7 @@ def _taxonomy_rows(path: Path) -> list[tuple[Any, ...]]:
 
 def _read_actions(taxonomy: Path) -> tuple[Action, ...]:
     if not taxonomy.exists():
-        import lap_nb
-
-        graphs = read_document(Path(lap_nb.__file__).parent / "assets/graphs/coin.json", "state_graphs")
-        return tuple(Action(graph["action"], graph["task"], graph["action"]) for graph in graphs["graphs"])
+        return tuple(replace(action, description=action.name) for action in shipped_actions("coin"))
     with understanding(taxonomy, "Fetch it again or delete it, since it is optional."):
         rows = {int(row[2]): (row[3].strip(), row[1].strip()) for row in _taxonomy_rows(taxonomy) if any(row)}
         return tuple(Action(*rows[number], description=rows[number][0]) for number in range(1, _ACTIONS + 1))

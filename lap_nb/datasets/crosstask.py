@@ -9,8 +9,8 @@ __all__ = ['CROSSTASK', 'read_crosstask']
 from dataclasses import replace
 from pathlib import Path
 
-from ..core.errors import LapError, suggest
 from ..core.files import read_json, read_text
+from ..core.messages import LapError, suggest
 from lap_nb.datasets.benchmark import (
     FROM_WINDOWS,
     S3D_FEATURES,

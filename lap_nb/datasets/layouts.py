@@ -9,16 +9,17 @@ __all__ = ['BENCHMARKS', 'read_split', 'match_files', 'find_layout']
 import os
 import re
 from collections.abc import Collection, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import LapError
 from ..core.files import read_json, read_text
-from ..core.progress import say
+from ..core.messages import LapError, say
 from .benchmark import Benchmark, Layout, entry_name, understanding
 from .captaincook4d import CAPTAINCOOK4D
 from .coin import COIN
 from .crosstask import CROSSTASK
+from .media import list_files
 from .niv import NIV
 from ..problem.dataset import Split
 from ..video.features import FEATURE_SUFFIXES, RATE_FILES
@@ -101,14 +102,10 @@ def _readings(stem: str) -> Iterator[str]:
 def match_files(folder: Path, names: Collection[str], suffixes: Collection[str]) -> dict[str, Path]:
     """The file for each of `names` that has one in `folder` or below it."""
     files: dict[str, Path] = {}
-    for parent, children, found in os.walk(folder, followlinks=True):
-        children[:] = sorted(child for child in children if not child.startswith((".", "__MACOSX")))
-        for path in (Path(parent, file) for file in sorted(found) if not file.startswith(".")):
-            name = next((reading for reading in _readings(path.stem) if reading in names), None)
-            if name is None or path.suffix.lower() not in suffixes or path.stem.endswith(RATE_FILES):
-                continue
-            if name not in files or not (files[name].is_file() and files[name].stat().st_size):
-                files[name] = path
+    for path in chain.from_iterable(list_files(folder, suffixes).values()):
+        name = next((reading for reading in _readings(path.stem) if reading in names), None)
+        if name and not path.stem.endswith(RATE_FILES) and not (name in files and files[name].stat().st_size):
+            files[name] = path
     return files
 
 # %% ../../nbs/lib/datasets/05_layouts.ipynb #5b7a1b47

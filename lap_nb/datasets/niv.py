@@ -18,29 +18,15 @@ from lap_nb.datasets.benchmark import (
     listed_steps,
     pickled_labels,
     read_step_table,
+    shipped_actions,
     understanding,
 )
 from ..problem.dataset import Action, Dataset, Step, Video
 
-# %% ../../nbs/lib/datasets/01_niv.ipynb #f723b203
-_TASKS = {
-    "Changing a car tire": "start loose, jack up, unscrew wheel, withdraw wheel, put wheel, screw wheel, "
-    "jack down, tight wheel, brake on, get things out, put things back",
-    "repotting plant": "put soil, take plant, loosen root, place plant, add top, water plant, tap pot, "
-    "cover hole",
-    "making coffee": "fill water, add coffee, even surface, put filter, screw top, see coffee, "
-    "withdraw stove, pour cofee, put stove, grind coffe",
-    "perform cardio pulmonary ressucitation": "check breathing, check response, give breath, "
-    "give compression, check pulse, open airway, call emergency",
-    "jump car battery": "get car, connect redempty, connect redfull, connect black, ground black, "
-    "start fullcar, start emptycar, remove ground, remove black, disconnect redfull, disconnect redempty, "
-    "open hood",
-}
-
-
+# %% ../../nbs/lib/datasets/01_niv.ipynb #56a7061b
 def _read_actions(taxonomy: Path) -> tuple[Action, ...]:
     if not taxonomy.exists():
-        return tuple(Action(name, task) for task, names in _TASKS.items() for name in names.split(", "))
+        return shipped_actions("niv")
     with understanding(taxonomy, "Fetch it again or delete it, since it is optional."):
         actions = {
             int(number): Action(name.strip(), task.split("_", 1)[-1])

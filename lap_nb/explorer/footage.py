@@ -13,15 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from ..core.errors import LapError
+from ..core.messages import LapError
 from ..datasets.registry import DATASETS, read_dataset
 from ..problem.dataset import Dataset, Video
 from ..problem.observations import Glimpse
+from ..problem.scoring import window_record
 from ..problem.windows import Window, make_windows
 from ..runs.catalogue import Settings
 from ..runs.run_folder import Run
-from ..runs.scoring import window_record
-from ..video.glimpses import glimpse_reader, whole_seconds
+from ..video.encoding import glimpse_reader, whole_seconds
 
 # %% ../../nbs/lib/explorer/00_footage.ipynb #ee12b171
 def local_settings(run: Run, data: str | Path | None = None) -> Settings:

@@ -20,8 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..authoring.endpoint import jpeg_address
-from ..core.display import without_maths
-from ..core.errors import LapError, first_line
+from ..core.messages import LapError, first_line, without_maths
 from ..lap.matcher.matchers import Matcher
 from ..runs.run_folder import Run
 

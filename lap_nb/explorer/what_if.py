@@ -14,17 +14,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ..answering.loading import load_method
 from ..core.cache import SEAL
-from ..core.errors import LapError
+from ..core.messages import LapError
 from .footage import Footage
-from ..problem.asking import Case, Controls, ask_next
+from ..problem.asking import Case, Controls, ask_next, observe_so_far
 from ..problem.method import Method
 from ..problem.observations import Observer
 from ..problem.prediction import Captions
 from ..problem.questions import LENGTHS
 from ..problem.training_data import observe_ends
-from ..runs.advisers import load_method
-from ..runs.asking import observe_so_far
 from ..runs.catalogue import method_of, observer_for
 from ..runs.presets import stored_settings
 from ..runs.run_folder import Run

@@ -56,10 +56,8 @@ class Alignment(nn.Module):
         contrastive = contrastive_loss(seen.flatten(1), read.flatten(1), temperature, ignored)
 
         count = min(self.matching_windows, len(plans))
-        every_video, every_plan = (
-            visual[:count].repeat_interleave(count, dim=0),
-            states[:count].repeat(count, 1, 1),
-        )
+        every_video = visual[:count].repeat_interleave(count, dim=0)
+        every_plan = states[:count].repeat(count, 1, 1)
         paired, _ = qformer(every_video, every_plan, joint=True)
         matching = matching_loss(self.head(paired.mean(1)).view(count, count), ignored[:count, :count])
         return {"contrastive": contrastive / len(plans), "matching": matching / count**2}

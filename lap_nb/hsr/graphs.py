@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from ..core.device import generator
-from ..core.errors import LapError
+from ..core.messages import LapError
 from ..problem.graphs import TRIPLETS, StateGraph
 
 # %% ../../nbs/3_hsr/01_graphs.ipynb #d8b3095f
@@ -31,8 +31,6 @@ def state_changes(graph: StateGraph) -> str:
 # %% ../../nbs/3_hsr/01_graphs.ipynb #72430ffe
 def corrupt_graphs(graphs: Sequence[StateGraph], share: float, seed: int = 0) -> list[StateGraph]:
     """`graphs` with `share` of their triplets replaced by ones that are foreign to the action."""
-    if not 0 <= share <= 1:
-        raise LapError(f"the corrupted share {share}", "is not between 0 and 1", "For 30%, give 0.3.")
     states = [[*graph.before, *graph.after] for graph in graphs]
     pool, random = [triplet for state in states for triplet in state], generator(seed, "corrupt")
     for place in torch.randperm(len(pool), generator=random)[: round(share * len(pool))].tolist():

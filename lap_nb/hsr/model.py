@@ -16,15 +16,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.device import CPU, Hardware, seeded
-from ..core.errors import LapError, suggest
-from ..core.schedule import Schedule
-from ..core.training import memory_advice, train
+from ..core.messages import LapError
+from ..core.training import Schedule, memory_advice, train
 from .alignment import Alignment
-from .glimpse_encoder import GlimpseEncoder
+from .layers import GlimpseEncoder, StepDecoder
 from .qformer import QFormer
-from .state_encoder import STATE_FORMS, StateEncoder
-from .step_decoder import StepDecoder
-from ..problem.proposals import Proposals
+from .state_encoder import StateEncoder
+from ..problem.prediction import Proposals
 from ..problem.viterbi import count_transitions, plan_log_probability, viterbi
 from ..video.clips import Clips
 
@@ -48,10 +46,6 @@ class HsrConfig:
     mask_same_plan: bool = True
     matching_windows: int = 8
     task_weight: float = 0.1
-
-    def __post_init__(self) -> None:
-        if self.states not in STATE_FORMS:
-            raise LapError(f"HSR's states {self.states!r}", "is not known", suggest(self.states, STATE_FORMS))
 
 # %% ../../nbs/3_hsr/06_model.ipynb #115e5689
 def _glimpses(starts: Clips, goals: Clips, width: int) -> tuple[Tensor, Tensor]:

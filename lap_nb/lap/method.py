@@ -25,7 +25,7 @@ from ..problem.composed import Composed, SearchOptions, apply_threshold, caption
 from ..problem.dataset import Dataset
 from ..problem.descriptions import namesakes
 from ..problem.prediction import Captions, Prediction
-from ..problem.recognisers import UNKNOWN, Recogniser, Recognition
+from ..problem.roles import UNKNOWN, Recogniser, Recognition
 from ..problem.settings import CommonSettings, Options, Slot
 from ..problem.training_data import TrainingData
 from ..video.clips import Clips

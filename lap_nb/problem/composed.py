@@ -17,20 +17,26 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ..core.code import is_ours
 from ..core.device import Hardware, derive_seed
-from ..core.errors import LapError
-from ..core.progress import say
+from ..core.fingerprints import is_ours
+from ..core.messages import LapError, say
 from . import settings as declared
 from .method import Method
 from .pair_search import PairSearch
-from .parts import checked, defines, describe_part, fit_part
-from .planners import Planner, is_stepwise
+from .parts import checked, defines, describe_part, fit_part, read_tensors, write_tensors
 from .prediction import Captions, Prediction
 from .questions import shows_truth
-from .recognisers import IMPOSSIBLE, UNKNOWN, Recogniser, Recognition, evidence, unknown_clips
+from lap_nb.problem.roles import (
+    IMPOSSIBLE,
+    UNKNOWN,
+    Planner,
+    Recogniser,
+    Recognition,
+    evidence,
+    is_stepwise,
+    unknown_clips,
+)
 from .settings import Amount, CommonSettings, Count, Options, Slot
-from .stages import read_tensors, write_tensors
 from .table_search import Contrast, TableSearch, steps_done, with_planned_ends
 from .training_data import TrainingData, observe_ends
 from ..video.clips import Clips

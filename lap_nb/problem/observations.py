@@ -17,15 +17,13 @@ from numpy.typing import NDArray
 
 from ..core.cache import Cache
 from ..core.device import Hardware
-from ..core.errors import LapError
-from ..core.progress import progress
-from ..pretrained.s3d import S3dEncoding
+from ..core.messages import LapError, progress
+from ..pretrained.milnce import S3dEncoding
 from .dataset import Video
 from .windows import glimpse_rows
 from ..video.clips import Clips
-from ..video.encoding import Encoding, View, encode_views, open_recordings
-from ..video.glimpses import Seconds, seconds_from
-from ..video.inputs import InputReader, Source
+from ..video.encoding import Encoding, Seconds, View, encode_views, open_recordings
+from ..video.inputs import InputReader, Source, seconds_from
 
 # %% ../../nbs/1_problem/02_observations.ipynb #3c0dc702
 @dataclass(frozen=True)

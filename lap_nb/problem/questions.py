@@ -9,8 +9,8 @@ __all__ = ['LENGTHS', 'make_questions', 'windows_of', 'unseen_tasks', 'scored_vi
 # %% ../../nbs/1_problem/05_questions.ipynb #da3c0b2c
 from collections.abc import Sequence
 
-from ..core.errors import LapError
 from ..core.fingerprints import fingerprint
+from ..core.messages import LapError
 from .dataset import Dataset, Split, Video
 from .settings import CommonSettings
 from .windows import Window, make_windows

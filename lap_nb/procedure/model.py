@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..problem.tasks import padded
-from .statistics import ORDER
-from .task import TaskModel
+from .task import ORDER, TaskModel
 
 # %% ../../nbs/4_procedure/01_model.ipynb #6a7c6f94
 FEATURES = 42

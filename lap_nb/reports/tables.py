@@ -17,8 +17,8 @@ from typing import Any
 
 import pandas as pd
 
-from ..core.display import Bold, html_table
 from ..core.files import write_text
+from ..core.messages import Bold, html_table
 
 # %% ../../nbs/lib/reports/01_tables.ipynb #ce356fa4
 @dataclass(frozen=True)

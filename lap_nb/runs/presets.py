@@ -15,23 +15,26 @@ from typing import Any, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from ..core.errors import LapError, first_line, suggest
 from ..core.files import read_text
+from ..core.messages import LapError, first_line, suggest
 from ..datasets.registry import DATASETS
 from ..lap.captioner.base import Captioner
 from ..problem.parts import used_options
 from ..problem.questions import abilities_needed, shows_truth
 from ..problem.settings import CommonSettings, Options
-from .catalogue import PARTS, Settings, find_method, method_of
-from lap_nb.runs.joined import (
+from lap_nb.runs.catalogue import (
+    PARTS,
+    Settings,
     built_in_options,
     choose_classes,
+    find_method,
     further_groups,
     joined,
+    method_of,
+    names_a_class,
     who_answers,
     with_classes,
 )
-from .own_code import names_a_class
 
 # %% ../../nbs/lib/runs/01_presets.ipynb #ee532475
 def _absolute(place: str) -> str:

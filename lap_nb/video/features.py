@@ -18,7 +18,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.errors import LapError, first_line
+from ..core.messages import LapError, first_line
 from ..core.pickles import load_pickle, read_npy_header
 
 # %% ../../nbs/lib/video/01_features.ipynb #97765e0c
@@ -114,9 +114,7 @@ def read_array(path: Path, *, skim: bool = False) -> NDArray[Any]:
         raise
     except OSError as error:
         raise LapError(path, f"cannot be read ({error.strerror or first_line(error)})", _REMEDY) from error
-    except (
-        Exception
-    ) as error:  # zipfile, zlib, torch and NumPy's header parser each have errors of their own.
+    except Exception as error:  # zipfile, zlib, torch and NumPy each have errors of their own.
         raise LapError(path, f"is cut off or damaged ({first_line(error)})", _REMEDY) from error
     if not isinstance(array, np.ndarray | np.generic):
         raise LapError(path, f"holds a {type(array).__name__} where an array should be", _REMEDY)

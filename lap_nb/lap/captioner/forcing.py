@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .options import Forcing
+from .base import Forcing
 
 # %% ../../../nbs/2_lap/02_forcing.ipynb #875a2bb3
 def teacher_probability(forcing: Forcing, step: int, steps: int) -> float:

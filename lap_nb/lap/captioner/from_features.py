@@ -16,15 +16,13 @@ from torch.nn import functional
 
 from ...core.device import CPU, Hardware
 from ...core.discriminant import Discriminant
-from ...core.errors import LapError
+from ...core.messages import LapError
 from ...core.pretrained import load_pretrained
-from ...core.schedule import Schedule
-from .base import CaptionModel
-from .decoder import GatedDecoder
+from ...core.training import Schedule
+from .base import Forcing
+from .decoder import AttentionPooler, GatedDecoder
 from .gated import FinalBlock, GatedBlock
 from .model import GatedCaptioner, check_descriptions, tokenize_descriptions
-from .options import Forcing
-from .pooler import AttentionPooler
 from .trained import TrainedCaptioner
 from ...video.clips import Clips
 
@@ -130,5 +128,5 @@ class FastCaptioner(TrainedCaptioner):
         shared = self.options.model_dump(include={"decoder", "gate_every", "fork_weight"})
         return {"rows": rows, "width": width, "noise": self.options.feature_noise, **shared}
 
-    def build(self, config: Mapping[str, Any]) -> CaptionModel:
+    def build(self, config: Mapping[str, Any]) -> GatedCaptioner:
         return FeatureCaptioner(config["descriptions"], **config["options"])

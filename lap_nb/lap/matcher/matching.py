@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .matchers import rouge_scores
-from ...problem.recognisers import UNKNOWN
+from ...problem.roles import UNKNOWN
 
 # %% ../../../nbs/2_lap/03_matching.ipynb #38fa7f2e
 @dataclass(frozen=True, eq=False)
@@ -35,9 +35,7 @@ def match_captions(
     """`score` each clip's captions against all descriptions. With `consensus`, keep the mean."""
     best, votes = [], []
     size = max(1, 2**23 // (len(descriptions) * max(map(len, captions))))
-    for first in range(
-        0, len(captions), size
-    ):  # In blocks, since a table of all captions could take gigabytes.
+    for first in range(0, len(captions), size):  # A table of all captions could take gigabytes.
         block = captions[first : first + size]
         rows = {text: row for row, text in enumerate(dict.fromkeys(text for clip in block for text in clip))}
         table = torch.as_tensor(score(list(rows), descriptions))

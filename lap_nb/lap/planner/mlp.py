@@ -113,9 +113,7 @@ class MlpDenoiser(Denoiser):
     def loss(self, plans: Tensor, conditions: Conditions) -> Tensor:
         """The mean loss on `plans` (batch, horizon)."""
         batch, horizon = plans.shape
-        count = int(
-            batch * (1 - self.revealed_share) + torch.rand(())
-        )  # Rounded at random, for tiny batches.
+        count = int(batch * (1 - self.revealed_share) + torch.rand(()))  # Rounded at random.
         clean = nn.functional.one_hot(plans[:count], self.actions).float()
         signal = self.signal[torch.randint(len(self.signal), (count, 1, 1), device=plans.device)]
         evidence = row_evidence(add_noise(clean, signal, torch.randn_like(clean)), signal)

@@ -69,10 +69,8 @@ class UNet(nn.Module):
         self.lengthen_bottom = nn.ConvTranspose1d(2 * width, 2 * width, 2)
         self.middle_up = _Level(4 * width, width, width)
         self.lengthen_middle = nn.ConvTranspose1d(width, width, 2)
-        self.finish, self.output = (
-            _round(width, width, _groups(width), zero=True),
-            nn.Conv1d(width, channels, 1),
-        )
+        self.finish = _round(width, width, _groups(width), zero=True)
+        self.output = nn.Conv1d(width, channels, 1)
 
     def forward(self, rows: Tensor, steps: Tensor) -> Tensor:
         angles = steps[:, None] * torch.logspace(0, -4, self.width // 2, device=rows.device)
