@@ -1,5 +1,6 @@
 """An edit never gets an old result, and never loses one."""
 
+import importlib
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from tiny import as_arguments
 
 import lap_nb
-from lap_nb.core.fingerprints import code_digest
+from lap_nb.core.fingerprints import code_digest, is_reusable
 from lap_nb.problem.metrics import success
 
 BRIEF = {"captioner_steps": 2, "planner_steps": 2, "captions": 2, "precision": "fp32", "device": "cpu"}
@@ -72,17 +73,18 @@ def test_a_kernel_that_was_started_before_an_export_shares_no_stage(monkeypatch)
 
 @pytest.fixture
 def run_with(tiny, tmp_path):
-    def run(source):
+    def run(source, out="run", **settings):
         (path := tmp_path / "mine.py").write_text(source)
         given = {"dataset": "custom", "data": tiny["data"], "method": "probe", "recogniser": f"{path}:Means"}
-        return lap_nb.run(out=tmp_path / "run", **given)
+        return lap_nb.run(out=out and tmp_path / out, **given, **settings)
 
     return run
 
 
 def test_an_edit_outside_the_class_gives_a_new_fit_and_keeps_the_earlier_run(run_with, tmp_path, capsys):
-    first = run_with(MINE).metrics
-    second = run_with(MINE.replace("torch.tanh", "torch.abs")).metrics
+    runs = run_with(MINE), run_with(MINE.replace("torch.tanh", "torch.abs"))
+    first, second = (run.metrics for run in runs)
+    assert len(lap_nb.compare(*runs).rows) == 2
     assert first["start_accuracy"] == 100 > 50 > second["start_accuracy"]
     assert f"kept in {tmp_path / 'run/earlier/1'}" in capsys.readouterr().err
     assert lap_nb.open_run(tmp_path / "run/earlier/1").metrics == first
@@ -100,6 +102,9 @@ def test_each_run_holds_the_source_that_made_it(run_with, tmp_path):
     assert earlier["source"] == MINE[MINE.index("class Means") :].strip() and "2.0 *" in later["source"]
     assert later["file"] == "mine.py"
     assert later["commit"] == subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "Go on"], check=True)
+    other_seed = run_with(MINE.replace("1.0 *", "2.0 *"), "other", seed=1)
+    assert [row["seeds"] for row in lap_nb.compare(tmp_path / "run", other_seed).rows] == [2]
 
 
 def test_a_version_lets_a_fit_be_used_again(run_with, tmp_path, capsys):
@@ -113,6 +118,27 @@ def test_a_version_lets_a_fit_be_used_again(run_with, tmp_path, capsys):
     assert [
         fits(versioned.replace(*edit)) for edit in (("version = 1", "version = 2"), ("1.0 *", "3.0 *"))
     ] == [1, 1]
+
+
+def test_an_edited_default_gives_another_folder(run_with, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = MINE.replace(
+        "    def fit", "    class Options(lap_nb.Options):\n        k: int = 1\n    def fit"
+    )
+    runs = [run_with(text, None) for text in (source, source.replace("int = 1", "int = 2"))]
+    assert [run.metrics["options"]["k"] for run in runs] == [1, 2]
+
+
+def test_a_class_is_known_by_the_text_that_python_ran(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = MINE.replace("    def fit", "    version = 1\n    def fit")
+    (path := tmp_path / "reloaded.py").write_text(source)
+    module = importlib.import_module("reloaded")
+    before = code_digest([module.Means])
+    path.write_text(source.replace("1.0 *", "22.0 *"))
+    assert code_digest([module.Means]) == before != code_digest([importlib.reload(module).Means])
+    exec(source, piped := {"__name__": "piped"})
+    assert is_reusable([module.Means]) and not is_reusable([piped["Means"]])
 
 
 CELL = """

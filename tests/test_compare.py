@@ -100,7 +100,7 @@ def test_other_questions_and_windows_get_a_column_of_their_own(write, other, col
         ({"k": 3}, "Mine, k=3"),
         ({"recogniser": "truth", "labels": True}, "Mine, recogniser=truth (uses test labels)"),
         ({"preset": "smoke", "k": 3}, "Mine, preset=smoke"),
-        ({"about": {"classes": {"method": "edited"}}}, "Mine, code="),
+        ({"about": {"classes": {"method": {"code": "edited"}}}}, "Mine, code="),
         ({"about": {"data_fingerprint": "12345678"}}, "Mine, data digest=12345678"),
         ({"seed": 0}, "Mine, folder=01"),
     ],

@@ -1,5 +1,8 @@
 """A user's captioner, matcher or planner works wherever a built-in one does."""
 
+from collections.abc import Callable
+from itertools import product
+
 import pytest
 import torch
 from tiny import ACTIONS, as_arguments
@@ -7,6 +10,8 @@ from tiny import ACTIONS, as_arguments
 import lap_nb
 from lap_nb.cli.main import main
 from lap_nb.explorer.what_if import Question
+from lap_nb.problem.parts import read_tensors
+from lap_nb.runs.catalogue import PARTS, choose_classes
 from lap_nb.runs.presets import ignored_options, resolve_settings
 
 MINE = """
@@ -208,6 +213,7 @@ def test_a_faulty_part_is_named(old, new, message, mine, run):
     [
         ({"method": "lap", "pairs": 3, "threshold": 0.9}, ["pairs"]),
         ({"method": "lap-marginal", "matcher": "embedding", "fix_ends": False}, ["fix_ends", "matcher"]),
+        ({"method": "lap-text", "fix_ends": False, "unseen_videos": 2}, ["fix_ends", "unseen_videos"]),
         ({"method": "lap-oracle", "threshold": 0.9}, ["threshold"]),
         ({"method": "lap-reference", "recogniser": "means", "captions": 3}, ["recogniser"]),
         ({"method": "probe", "learned_planner": False, "planner": "counts"}, []),
@@ -232,3 +238,46 @@ def test_a_sweep_varies_the_parts(mine, tiny, tmp_path):
     assert [(row["planner"], row["failed"]) for row in swept.rows] == [("Bigram", 0), ("lookup", 0)]
     assert [run.metrics["options"].get("smoothing") for run in swept.runs.values()] == [0.5, None]
     assert torch.tensor([row["sr"] for row in swept.rows]).min() >= 50
+
+
+@pytest.mark.parametrize(("method", "name"), [("lap", "temperature"), ("procedure", "threshold")])
+def test_two_options_never_share_a_value(method, name, mine, run):
+    mine.write_text(MINE.replace("smoothing", name))
+    with pytest.raises(lap_nb.LapError, match=f"option '{name}': belongs to both .* and 'Bigram'"):
+        run(method=method, planner=f"{mine}:Bigram")
+
+
+def test_any_built_in_parts_go_together():
+    for parts in product(PARTS[lap_nb.Recogniser], PARTS[lap_nb.Planner], PARTS[lap_nb.Matcher]):
+        assert choose_classes(dict(zip(("recogniser", "planner", "matcher"), parts, strict=True)))
+
+
+def test_two_recognisers_are_kept_apart_and_either_may_reject(mine, run):
+    given = {"method": "lap-fused", "recogniser": "described", "planner": "counts"}
+    model = run(second_recogniser="means", **given).folder / "model"
+    first, second = (read_tensors(model / name)["starts"] for name in ("centres", "second_recogniser"))
+    assert not torch.equal(first, second)
+    assert run("wary", second_recogniser=f"{mine}:Wary", **given).metrics["unknown_rate"] > 0
+    with pytest.raises(lap_nb.LapError, match="same as the first"):
+        run("same", second_recogniser="described", **given)
+
+
+def test_a_replaced_part_is_named_wherever_the_run_is(mine, run):
+    changed = run(method="probe", planner=f"{mine}:Straight")
+    assert changed.title.startswith("probe with planner=Straight on")
+    rows = lap_nb.compare(changed, run("counts", method="counts")).rows
+    assert {row["row"] for row in rows} == {"probe, planner=Straight", "counts"}
+    with pytest.raises(lap_nb.LapError, match="run of probe with planner=Straight, which cannot"):
+        lap_nb.next_steps(changed, "text:boil water", planner=f"{mine}:Straight")
+
+
+def test_an_option_is_text_numbers_or_lists_of_them():
+    class Prompted(lap_nb.Method):
+        class Options(lap_nb.Options):
+            prompts: list[str] = []
+            squash: Callable | None = None
+
+    given = {"dataset": "demo", "method": Prompted}
+    assert resolve_settings(given | {"prompts": "a photo of, a clip"}).prompts == ["a photo of", "a clip"]
+    with pytest.raises(lap_nb.LapError, match="'squash': is not a value that a run can store"):
+        resolve_settings(given | {"squash": torch.tanh})

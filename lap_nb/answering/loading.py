@@ -83,9 +83,8 @@ class Adviser:
         for ability in abilities:
             if ability not in self.method.abilities(settings):
                 lack = _UNABLE[ability].format(horizon=settings.horizon)
-                raise LapError(
-                    self.path, f"is a run of {settings.method}, which {lack}", who_answers(*abilities)
-                )
+                name = self.run.method_name if self.run else settings.method
+                raise LapError(self.path, f"is a run of {name}, which {lack}", who_answers(*abilities))
 
     def names(self, plan: Sequence[int]) -> list[str]:
         """The names of action ids."""

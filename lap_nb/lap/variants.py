@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..core.device import Hardware
 from ..core.discriminant import Discriminant
+from ..core.messages import LapError
 from .controls import CaptionControls, DiffusionControls, Inputs
 from .method import CaptionRecogniser, Lap, LapOptions
 from .paper import lap_swaps
@@ -63,6 +64,12 @@ class LapFused(LapMarginal):
             | {"search"}
             | ({"second_recogniser"} if shows_truth(settings) else set())
         )
+
+    def check_data(self, data: TrainingData) -> None:
+        super().check_data(data)
+        if type(self.recogniser) is type(self.held_parts.get("second_recogniser")):
+            remedy = "Name another, or use --method lap-marginal."
+            raise LapError("setting 'second_recogniser'", "is the same as the first", remedy)
 
     @cached_property
     def held_parts(self) -> dict[str, Any]:
@@ -110,7 +117,8 @@ class LapText(Method):
 
     @classmethod
     def unread(cls, settings: CommonSettings) -> set[str]:
-        return {"recogniser", "planner"}  # They are these two, whatever is asked.
+        # Its parts are these two whatever is asked, and it neither chooses among captions nor fixes an end.
+        return {"recogniser", "planner", "matching", "fix_ends"}
 
     @classmethod
     def reads_features(cls, settings: CommonSettings) -> bool:
@@ -126,7 +134,7 @@ class LapText(Method):
 
     def fit(self, data: TrainingData) -> None:
         fit_part(self.recogniser, data)
-        is_captioned = self.planner.options.planner_input == "captions"
+        is_captioned = self.planner.trains_on_recognised_ends()
         self.planner.fit(
             data, self.embed(self.recogniser.captions_for(add(*data.ends()))) if is_captioned else None
         )

@@ -117,7 +117,10 @@ class Reader:
             return self.only(actions), actions != UNKNOWN
         scores, shown = weigh(self.evidence(clips)), clips.is_shown
         is_doubtful = scores.softmax(1).amax(1) < self.options.threshold
-        is_known = ~shown | ~(unknown_clips(self.recogniser, clips) | is_doubtful)
+        is_rejected = torch.stack([unknown_clips(recogniser, clips) for recogniser in self.recognisers]).any(
+            0
+        )
+        is_known = ~shown | ~(is_rejected | is_doubtful)
         return torch.where((shown & is_known)[:, None], scores, self.only(clips.names)), is_known
 
     def contrast(self, starts: Clips, goals: Clips, is_known: Tensor | bool = True) -> Contrast | None:
@@ -173,7 +176,8 @@ def plan_summed(
 def _fit_parts(method: "Composed", data: TrainingData) -> None:
     for recogniser in method.reader.recognisers:
         fit_part(recogniser, data)
-    fit_part(method.planner, replace(data, recognised_ends=lambda: method.training_ends(data)))
+    ends = method.training_ends(data) if method.planner.trains_on_recognised_ends() else None
+    fit_part(method.planner, replace(data, recognised_ends=ends))
     method.search.fit(data)
 
 

@@ -22,7 +22,7 @@ from torch import Tensor
 from ..core.cache import Cache
 from ..core.device import Hardware, choose_hardware, current_team
 from ..core.files import read_document, write_document
-from ..core.fingerprints import fingerprint
+from ..core.fingerprints import Traced, fingerprint
 from ..core.messages import LapError, first_line, say
 from ..core.pretrained import model_identity
 from ..core.training import Schedule
@@ -39,7 +39,7 @@ def slots_of(group: type[declared.Options]) -> dict[str, Slot]:
     return {name: mark for name, mark in marks if isinstance(mark, Slot)}
 
 
-class Part:
+class Part(Traced):
     """Something that a run builds from its settings, and that a user may replace."""
 
     Options: ClassVar[type[declared.Options]] = declared.Options
@@ -110,7 +110,8 @@ def used_options(settings: CommonSettings) -> set[str]:
         used |= kind.Options.model_fields.keys() - (
             kind.unread(settings) if issubclass(kind, Part) else set()
         )
-    return used
+    method: Any = settings.classes.get("method", Part)
+    return used - method.unread(settings)  # It knows what it asks of its parts.
 
 # %% ../../nbs/1_problem/details/05_parts.ipynb #5df73887
 def all_parts(part: Part, slot: str = "") -> dict[str, Part]:
@@ -125,20 +126,29 @@ def can_save(part: Part) -> bool:
     return all(defines(k, "save") and defines(k, "restore") for k in kinds if defines(k, "fit"))
 
 
+def _folders(part: Part, model: Path) -> list[tuple[Part, Path]]:
+    """Each part within `part`, with its folder. The second to ask for one is named after its slot."""
+    folders: list[tuple[Part, Path]] = []
+    for slot, inner in all_parts(part).items():
+        wanted = model / (inner.saved_in or slot)
+        is_taken = wanted != model and any(wanted == folder for _, folder in folders)
+        folders.append((inner, model / slot if is_taken else wanted))
+    return folders
+
+
 def save_parts(part: Part, model: Path) -> None:
     """Save `part`, and every part within it, under the folder `model`."""
-    for slot, inner in all_parts(part).items():
+    for inner, folder in _folders(part, model):
         if defines(type(inner), "save"):
-            folder = model / (inner.saved_in or slot)
             folder.mkdir(parents=True, exist_ok=True)
             inner.save(folder)
 
 
 def restore_parts(part: Part, model: Path, descriptions: Sequence[str], cache: Cache | None = None) -> None:
     """Make a new `part` ready from what `save_parts` wrote."""
-    for slot, inner in all_parts(part).items():
+    for inner, folder in _folders(part, model):
         inner.descriptions, inner.cache = descriptions, cache
-        inner.restore(model / (inner.saved_in or slot))
+        inner.restore(folder)
 
 # %% ../../nbs/1_problem/details/05_parts.ipynb #9fae220d
 def _data_digest(data: TrainingData) -> str:
@@ -146,7 +156,8 @@ def _data_digest(data: TrainingData) -> str:
     settings, elsewhere = data.settings, {"data", "cache", "method", "device", "precision"}
     common = CommonSettings.of(settings).model_dump(exclude=elsewhere)
     pictures = [data_fingerprint(data.dataset, settings), model_identity(settings.frame_encoder)]
-    return fingerprint(common, pictures, data.descriptions, data.written_steps(), shows_truth(settings))
+    texts = [data.descriptions, data.written_steps()]
+    return fingerprint(common, pictures, texts, shows_truth(settings), data.recognised_ends)
 
 
 def fit_part(part: Part, data: TrainingData) -> None:

@@ -138,6 +138,8 @@ def as_prediction(
         raise LapError(
             source, "returned a probability below 0 or above 1", "Return probabilities from 0 to 1."
         )
+    probabilities, order = probabilities.sort(dim=1, descending=True, stable=True)
+    plans = plans.take_along_dim(order[..., None], 1)
     ends, scores, pair = prediction.ends, prediction.scores, {"windows": windows, "ends": 2}
     return replace(
         prediction,

@@ -104,6 +104,10 @@ class Planner(Part):
         """Logits (histories, actions + 1) of what comes next in `task`; the last column is the end."""
         raise NotImplementedError
 
+    def trains_on_recognised_ends(self) -> bool:
+        """Whether `fit` wants `data.recognised_ends`, for which every training clip must be recognised."""
+        return False
+
     def grows_plans(self, task: str) -> bool:
         """Whether plans between two ends come from `next_scores`. If not, training windows are counted."""
         return True

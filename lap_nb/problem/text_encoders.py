@@ -17,6 +17,7 @@ from pydantic import Field
 from torch import Tensor
 
 from ..core.device import CPU, Hardware
+from ..core.fingerprints import Traced
 from ..core.pretrained import load_sentence_encoder, model_identity
 from ..core.training import memory_advice
 from . import settings as declared
@@ -62,7 +63,7 @@ def embed_texts(
         return torch.from_numpy(model.encode([text or " " for text in distinct], **options))[rows]
 
 # %% ../../nbs/1_problem/details/03_text_encoders.ipynb #a11ab239
-class TextEncoder:
+class TextEncoder(Traced):
     """Subclass this, write `embed`, and pass the class as the setting `text_encoder`."""
 
     Options: ClassVar[type[declared.Options]] = declared.Options

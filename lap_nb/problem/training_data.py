@@ -6,7 +6,7 @@
 __all__ = ['make_observer', 'observe_ends', 'with_validation', 'data_fingerprint', 'TrainingData']
 
 # %% ../../nbs/1_problem/details/04_training_data.ipynb #8659f3f7
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -81,7 +81,7 @@ class TrainingData:
     settings: CommonSettings
     observer: Observer
     unseen_tasks: tuple[str, ...] = ()  # Those that will be asked about, and whose videos are held out.
-    recognised_ends: Callable[[], Tensor] | None = None  # For a planner: each window's ends, as recognised.
+    recognised_ends: Tensor | None = None  # Of each window, for a planner that asks to train on them.
 
     def __post_init__(self) -> None:
         unseen = self.unseen_tasks or unseen_tasks(self.dataset, self.settings)

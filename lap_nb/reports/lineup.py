@@ -26,9 +26,10 @@ def _traits(run: Run) -> Traits:
     metrics = run.metrics
     used = {*CommonSettings.model_fields, *metrics.get("options", metrics["settings"])} - {*_NO_TRAIT}
     settings = {name: value for name, value in metrics["settings"].items() if name in used}
+    classes = {slot: kind.get("code") for slot, kind in (metrics.get("classes") or {}).items()}
     return settings | {
         "uses_test_labels": metrics["uses_test_labels"],
-        "code": fingerprint(metrics.get("classes") or {}, metrics.get("code_fingerprint"))[:8],
+        "code": fingerprint(classes, metrics.get("code_fingerprint"))[:8],
         "data digest": metrics.get("data_fingerprint", "")[:8],
         "release": metrics.get("versions", {}).get("lap_nb"),
         "files digest": metrics.get("files_fingerprint", "")[:8],
@@ -159,8 +160,10 @@ def line_up(runs: Iterable[Run]) -> dict[str, dict[str, Pool]]:
     cells = [(column, pool) for column, pools in columns.items() for pool in pools]
     facts = [_traits(pool.runs[0]) for _, pool in cells]
     varied = {method: _varied(facts, method) for method in {traits["method"] for traits in facts}}
-    labels = [_named(traits["method"], traits, varied[traits["method"]]) for traits in facts]
+    labels = []
     for traits, (_, pool) in zip(facts, cells, strict=True):
+        names = varied[traits["method"]] + pool.runs[0].metrics.get("replaced", [])
+        labels.append(_named(traits["method"], traits, dict.fromkeys(names)))
         traits |= {"folder": pool.runs[0].folder.name, "path": pool.runs[0].folder}
     last_resorts = ([name] for name in (*_DIGESTS, "folder", "path"))
     within = [(column, pool.runs[0].metrics["uses_test_labels"]) for column, pool in cells]

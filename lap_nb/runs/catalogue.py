@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['METHODS', 'PARTS', 'find_method', 'method_of', 'uses_labels', 'observer_for', 'Settings', 'names_a_class',
            'find_class', 'portable', 'choose_classes', 'own_classes', 'options_of', 'further_groups', 'joined',
-           'with_classes', 'default_settings', 'built_in_options', 'who_answers', 'settings_table']
+           'with_classes', 'default_settings', 'replaced_parts', 'built_in_options', 'who_answers', 'settings_table']
 
 # %% ../../nbs/lib/runs/00_catalogue.ipynb #fe95fa18
 import re
@@ -13,7 +13,6 @@ import sys
 from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import import_module
-from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, get_args, get_origin
@@ -32,7 +31,7 @@ from ..baselines.viterbiplannet import ViterbiPlanNetMethod
 from ..core.cache import Cache
 from ..core.device import Hardware
 from ..core.files import write_text
-from ..core.fingerprints import class_source, fingerprint
+from ..core.fingerprints import fingerprint, is_ours
 from ..core.messages import LapError, suggest
 from ..datasets.registry import DATASETS
 from ..hsr.method import HsrMethod
@@ -158,7 +157,7 @@ def _run_file(path: Path) -> ModuleType:
         sys.path.append(str(path.parent))
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)  # Dataclasses and pydantic look for it there.
-        vars(module).update(__file__=str(path), __source__=decode_source(source))
+        module.__file__ = str(path)
         try:
             exec(compile(source, path, "exec"), vars(module))
         except BaseException:
@@ -210,7 +209,6 @@ def portable(value: str | type, cache: Cache) -> str:
         if place.endswith(".py"):
             return f"{Path(place).expanduser().resolve()}:{name}"
         return value
-    class_source(value)  # It stays on the class, as the other process has none of our cells.
     # The pickle holds a notebook's class whole, and refers to the modules that it uses.
     text = f"import pickle, sys\nsys.path += {[str(Path(place).resolve()) for place in sys.path]!r}\n"
     text += f"{value.__name__} = pickle.loads({cloudpickle.dumps(value)!r})\n"
@@ -245,6 +243,18 @@ def _in_slot(name: str, value: Any, slot: Slot) -> type | None:
     return None
 
 
+def _refuse_shared_names(kinds: Iterable[type]) -> None:
+    owners: dict[str, tuple[type, type]] = {}
+    for kind in kinds:
+        groups = [group for group in options_of(kind).__mro__[::-1] if issubclass(group, Options)]
+        for name in options_of(kind).model_fields:
+            declared_by = next(group for group in groups if name in group.model_fields)
+            other, other_declared_by = owners.setdefault(name, (kind, declared_by))
+            if declared_by is not other_declared_by:
+                cause = f"belongs to both {other.__name__!r} and {kind.__name__!r}, and can have one value"
+                raise LapError(f"option {name!r}", cause, "Rename it in your class.")
+
+
 def choose_classes(values: Mapping[str, Any]) -> dict[str, type]:
     """The method that `values` name, and the class in each slot of it and of its parts."""
     named = values.get("method", Settings.model_fields["method"].default)
@@ -261,6 +271,7 @@ def choose_classes(values: Mapping[str, Any]) -> dict[str, type]:
                 fill(options_of(kind))
 
     fill(options_of(classes["method"]))
+    _refuse_shared_names(classes.values())
     return classes
 
 
@@ -321,6 +332,17 @@ def default_settings(method: Any) -> Settings:
     return with_classes(
         choose_classes({"method": method}), {"dataset": "demo", "method": getattr(method, "__name__", method)}
     )
+
+
+def replaced_parts(settings: Settings) -> list[str]:
+    """The slots that hold another part than the method has by itself. True ends are flagged elsewhere."""
+    method = own_classes(settings).get("method", settings.method)
+    usual = choose_classes({"method": method, "preset": settings.preset})
+    return [
+        slot
+        for slot, kind in settings.classes.items()
+        if kind not in (usual.get(slot), Truth) and (slot in usual or not is_ours(kind))
+    ]
 
 
 def built_in_options() -> set[str]:

@@ -47,7 +47,8 @@ def _tidy(name: str, value: Any, field: FieldInfo) -> Any:
     if isinstance(value, Path):
         value = str(value)
     if get_origin(field.annotation) in (tuple, list) and isinstance(value, str | int | float):
-        return [part for part in re.split(r"[][(),\s]", str(value)) if part]
+        between = "," if str in get_args(field.annotation) else r"[][(),\s]"  # Texts may hold spaces.
+        return [part.strip() for part in re.split(between, str(value)) if part.strip()]
     if not isinstance(value, str):
         return value
     kinds = (field.annotation, *get_args(field.annotation))
@@ -83,6 +84,15 @@ def _defaults(values: Mapping[str, Any], groups: Collection[type[Options]]) -> d
     for group in groups:
         defaults |= group.defaults(values)
     return defaults
+
+
+def _check_storable(settings: Settings) -> None:
+    for name in type(settings).model_fields.keys() - Settings.model_fields.keys():
+        try:
+            settings.model_dump(mode="json", include={name})
+        except ValueError:
+            remedy = "Give it a name as text, and look that up in your class."
+            raise LapError(f"setting {name!r}", "is not a value that a run can store", remedy) from None
 
 
 def _check_question(settings: Settings) -> None:
@@ -135,13 +145,17 @@ def all_settings(
         remedy = suggest(error["input"], choices) if choices else f"{error['msg']}; see `lap-nb settings`."
         raise LapError(source(name), cause, remedy) from None
     settings.classes.update(classes)
+    _check_storable(settings)
     _check_question(settings)
     return settings
 
 
 def ignored_options(settings: Settings, given: Collection[str]) -> list[str]:
     """The names among `given` that neither the method nor its parts read."""
-    return sorted({*given} - CommonSettings.model_fields.keys() - used_options(settings))
+    common = CommonSettings.model_fields.keys() - (
+        {"unseen_videos"} if settings.unseen_fold is None else set()
+    )
+    return sorted({*given} - common - used_options(settings))
 
 
 def resolve_settings(

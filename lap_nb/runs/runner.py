@@ -26,7 +26,7 @@ from ..problem.parts import all_parts, can_save, fit_part, restore_parts, save_p
 from ..problem.questions import conditions_of, scored_videos, shows_truth, windows_of
 from ..problem.scoring import make_records, summarise
 from ..problem.training_data import TrainingData, data_fingerprint, with_validation
-from .catalogue import Settings, method_of, observer_for, own_classes, uses_labels
+from .catalogue import Settings, method_of, observer_for, own_classes, replaced_parts, uses_labels
 from .presets import ignored_options, read_config, resolve_settings
 from .run_folder import Run
 from lap_nb.runs.saving import (
@@ -80,6 +80,7 @@ def _context(settings: Settings, dataset: Dataset, shape: list[int]) -> dict[str
         "uses_test_labels": uses_labels(settings),
         "synthetic": dataset.synthetic,
         "given": given,
+        "replaced": replaced_parts(settings),
         "action_count": len(dataset.actions),
         "caveats": caveats,
         "settings": settings.model_dump(mode="json"),

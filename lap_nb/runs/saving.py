@@ -13,7 +13,6 @@ import platform
 import shutil
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +30,9 @@ from ..problem.parts import Part, used_options
 from ..problem.prediction import Captions
 from ..problem.scoring import summarise
 from ..problem.settings import CommonSettings
-from .catalogue import Settings
+from .catalogue import Settings, options_of, own_classes
 from .presets import upgraded_settings
-from .run_folder import Run, open_run
+from .run_folder import Run, next_earlier, open_run
 from ..written.procedures import written_places
 
 # %% ../../nbs/lib/runs/03_saving.ipynb #ee7b2c8c
@@ -88,6 +87,8 @@ def folder_name(settings: Settings, *, data_varies: bool = False) -> str:
     """A name that depends on the settings alone, and on where the data lies only if `data_varies`."""
     spelt = {"dataset", "method", "horizon", "seed", "cache"} | (set() if data_varies else {"data"})
     others = settings.model_dump(mode="json", exclude=spelt, exclude_defaults=True)
+    for kind in own_classes(settings).values():  # Their defaults may be edited between two runs.
+        others |= settings.model_dump(mode="json", include={*options_of(kind).model_fields})
     name = f"{settings.dataset}-{settings.method}-T{settings.horizon}-seed{settings.seed}"
     return f"{name}-{fingerprint(others)[:8]}" if others else name
 
@@ -163,7 +164,7 @@ def keep_earlier(folder: Path, code: str, records: Sequence[Mapping[str, Any]]) 
                 return
         except LapError:
             return
-    aside = next(place for n in count(1) if not (place := folder / "earlier" / str(n)).exists())
+    aside = next_earlier(folder)
     partial = aside.with_name(".copying")
     try:
         shutil.rmtree(partial, ignore_errors=True)

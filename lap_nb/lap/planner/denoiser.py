@@ -15,6 +15,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from ...core.fingerprints import Traced
 from ...core.messages import LapError
 from ...core.training import Schedule
 from .conditions import Conditions
@@ -44,7 +45,7 @@ class PlannerConfig:
     seed: int = 0  # Of the initial weights.
 
 # %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #ab75fa50
-class Denoiser(nn.Module):
+class Denoiser(Traced, nn.Module):
     """Subclass this, write `__init__(config, options)` and `forward`, and pass it as the `denoiser`."""
 
     Options: ClassVar[type[settings.Options]] = settings.Options

@@ -134,11 +134,13 @@ class DiffusionPlanner(Planner):
     def check_data(self, data: TrainingData) -> None:
         check_diffusion(self.settings)
 
+    def trains_on_recognised_ends(self) -> bool:
+        return self.options.planner_input == "captions"
+
     def fit(self, data: TrainingData, pairs: Tensor | None = None) -> None:
         """Train on the ends' embeddings, unless other conditions are given as `pairs`."""
-        self.embeddings, ends = description_embeddings(data), data.plans()[:, [0, -1]]
-        if self.options.planner_input == "captions" and data.recognised_ends:
-            ends = data.recognised_ends()
+        self.embeddings = description_embeddings(data)
+        ends = data.plans()[:, [0, -1]] if data.recognised_ends is None else data.recognised_ends
         self.diffusion = fit_diffusion(data, self.embeddings[ends] if pairs is None else pairs)
 
     def save(self, folder: Path) -> None:
