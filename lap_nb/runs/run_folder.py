@@ -137,13 +137,19 @@ def _read_alike(source: Path | NDArray[Any], metrics: dict[str, Any]) -> NDArray
     name = source if isinstance(source, Path) else "the array"
     return per_second(array, name, rate, settings.get("feature_layout", "time-first"))
 
-# %% ../../nbs/lib/runs/02_run_folder.ipynb #0aa750b2
+# %% ../../nbs/lib/runs/02_run_folder.ipynb #947a0cba
+def _remarks(metrics: dict[str, Any]) -> list[str]:
+    blind = metrics.get("blind_sr")
+    guess = [] if blind is None else [f"The best guess that ignores the video has an SR of {blind:.1f}."]
+    return [*guess, *metrics["caveats"]]
+
+
 def next_earlier(folder: Path) -> Path:
     """Where the run in `folder` will be kept, if another is made in its place."""
     taken = [int(path.name) for path in folder.glob("earlier/*") if path.name.isdecimal()]
     return folder / "earlier" / str(max(taken, default=0) + 1)
 
-
+# %% ../../nbs/lib/runs/02_run_folder.ipynb #0aa750b2
 @dataclass(init=False, unsafe_hash=True)
 class Run:
     """A finished run in `folder`. If another takes its place, this one follows it into `earlier/`."""
@@ -218,20 +224,15 @@ class Run:
         length = "any length" if settings.get("question") == "length" else f"T={settings['horizon']}"
         return ", ".join([f"{method} on {dataset}", length, windows, *metrics.get("given", [])])
 
-    def _remarks(self) -> list[str]:
-        blind = self.metrics.get("blind_sr")
-        guess = [] if blind is None else [f"The best guess that ignores the video has an SR of {blind:.1f}."]
-        return [*guess, *self.metrics["caveats"]]
-
     def __repr__(self) -> str:
-        return "\n".join([self.title, *metric_lines(self.metrics), *self._remarks()])
+        return "\n".join([self.title, *metric_lines(self.metrics), *_remarks(self.metrics)])
 
     def _repr_html_(self) -> str:
         return html_table(
             self.title,
             ["", "% unless stated", "95% interval"],
             metric_rows(self.metrics),
-            " ".join(self._remarks()),
+            " ".join(_remarks(self.metrics)),
         )
 
 # %% ../../nbs/lib/runs/02_run_folder.ipynb #368555d1
