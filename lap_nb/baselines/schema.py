@@ -8,6 +8,7 @@ __all__ = ['WIDTH', 'StateEncoder', 'BankLayer', 'Schema', 'SchemaOptions', 'Sch
 # %% ../../nbs/5_baselines/03_schema.ipynb #a43dc936
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from ..core.messages import LapError
 from ..core.training import Schedule
 from ..problem.dataset import Dataset
 from ..problem.graphs import GraphOptions
+from ..problem.rows import change_weight
 from ..problem.settings import Count, Rate, Share
 from ..problem.training_data import TrainingData
 from ..video.clips import Clips
@@ -177,10 +179,24 @@ class SchemaMethod(StateMethod):
         super().check_data(data)
 
     def departures(self, dataset: Dataset) -> list[str]:
-        return [*super().departures(dataset), "memory: the mean of each three sentences, instead of all"]
+        return [
+            *super().departures(dataset),
+            "memory: the mean of each three sentences, instead of all",
+            "observation: its rows end to end, where cross-validation prefers that to their mean",
+        ]
+
+    def fit(self, data: TrainingData) -> None:
+        _, rows, width = data.steps()[0].features.shape
+        self.input_width = rows * width if change_weight(data) == 1 else width
+        super().fit(data)
+
+    def restore(self, folder: Path) -> None:
+        super().restore(folder)
+        self.input_width = len(self.network.centre)
 
     def pairs(self, starts: Clips, goals: Clips) -> Tensor:
-        return torch.stack([starts.features.mean(1), goals.features.mean(1)], dim=1)
+        rows = torch.stack([starts.features, goals.features], dim=1)
+        return rows.mean(2) if rows.shape[3] == self.input_width else rows.flatten(2)
 
     def recipe(self, windows: int) -> tuple[dict[str, Any], Schedule]:
         options = self.options

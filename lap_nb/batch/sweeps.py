@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,15 @@ def _axes(grid: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, list[A
     return axes
 
 # %% ../../nbs/lib/batch/01_sweeps.ipynb #7d2956c4
+def _in_every_fold(
+    given: dict[str, Any], config: str | Path | None, declared: set[str]
+) -> list[dict[str, Any]]:
+    named = (read_config(Path(config)) if config else {}) | given
+    given = given | {"data": _data_for(str(named.get("dataset")), named.get("data"))}
+    folds = None if "fold" in named else resolve_settings(given, config, tolerated=declared).folds
+    return [given | {"fold": fold} for fold in range(1, folds + 1)] if folds else [given]
+
+
 def expand_grid(
     out: Path, grid: Mapping[str, Any], fixed: Mapping[str, Any], config: str | Path | None = None
 ) -> list[Point]:
@@ -81,10 +90,8 @@ def expand_grid(
     combinations = [{**fixed, **dict(zip(axes, values, strict=True))} for values in product(*axes.values())]
     classes = [kind for given in combinations for kind in choose_classes(stored | given).values()]
     declared = {name for kind in classes for name in options_of(kind).model_fields}
-    for given in combinations:
-        named = stored | given
-        given["data"] = _data_for(str(named.get("dataset")), named.get("data"))
-        settings = resolve_settings(given, config, tolerated=declared)
+    for given in chain.from_iterable(_in_every_fold(each, config, declared) for each in combinations):
+        named, settings = stored | given, resolve_settings(given, config, tolerated=declared)
         # To run.ipynb a None means "not given", which would bring back the preset's value.
         chosen = settings.model_dump(mode="json", include=named.keys() & settings.model_fields_set)
         parameters = {name: "none" if value is None else value for name, value in chosen.items()}
@@ -109,16 +116,18 @@ _COLUMNS = [name + part for name in (*_SHOWN, "macc_order_free", "top5_sr") for 
 
 
 def table_rows(points: Sequence[Point], runs: Mapping[str, Run], varied: Sequence[str]) -> list[Row]:
-    """A row for each of `points`, seeds aside. `runs` holds the finished ones, by folder name."""
-    columns = [name for name in dict.fromkeys([*_ALWAYS, *varied]) if name != "seed"]
+    """A row for each of `points`, seeds and folds aside. `runs` holds the finished ones, by folder name."""
+    columns = [name for name in dict.fromkeys([*_ALWAYS, *varied]) if name not in ("seed", "fold", "folds")]
     groups: dict[Settings, list[Point]] = defaultdict(list)
     for point in points:
-        groups[point.settings.model_copy(update={"seed": 0})].append(point)
+        groups[point.settings.model_copy(update={"seed": 0, "fold": None})].append(point)
     rows = []
     for settings, group in groups.items():
         done = [runs[point.folder.name] for point in group if point.folder.name in runs]
         read = {*CommonSettings.model_fields, *used_options(settings)}
         row = {name: getattr(settings, name) if name in read else "" for name in columns}
+        if any(point.settings.folds for point in points):
+            row["folds"] = Pool(done).fold_label if done else ""
         row["uses_test_labels"] = uses_labels(settings)
         row["synthetic"] = done[0].metrics["synthetic"] if done else DATASETS[settings.dataset].synthetic
         row |= {"seeds": len(done), "failed": len(group) - len(done)}

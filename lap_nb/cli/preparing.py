@@ -34,7 +34,10 @@ def _reading_settings(pairs: list[str]) -> dict[str, Any]:
     """The few settings that change how a folder is read."""
     from lap_nb.runs.presets import all_settings
 
-    given, known = dict(split_pairs(pairs, "--set")), ("feature_rate", "feature_layout", "split_seed")
+    given, known = (
+        dict(split_pairs(pairs, "--set")),
+        ("feature_rate", "feature_layout", "split_seed", "folds", "fold"),
+    )
     if others := [name for name in given if name not in known]:
         raise LapError(f"setting {others[0]!r}", "plays no part in a check", suggest(others[0], known))
     return all_settings({"dataset": "custom", **given}).model_dump(include={*given})

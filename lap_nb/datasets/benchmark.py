@@ -48,6 +48,9 @@ class Benchmark:
     options: tuple[str, ...] = ()  # Out of `vocabulary` and `step_vectors`.
     horizons: tuple[int, ...] = (3, 4)  # Those that its literature reports.
     per_second: str = ""  # The folder of features that `per_second=True` names.
+    folds: int = 0  # If it has published folds, `{fold}` stands in the path of its split and of `features`.
+    features: str = ""  # The folder of each fold's own features.
+    feature_rate: float | None = None  # Their rows a second.
     credit: str = ""  # Its authors and licence.
     elsewhere: str = ""  # Where to get what cannot be fetched, and where in `{folder}` to put it.
 

@@ -39,6 +39,7 @@ class _File:
     source: str  # OWNER/REPO/COMMIT/PATH
     path: Path
     digest: str
+    is_large: bool = False
 
     @property
     def is_there(self) -> bool:
@@ -169,7 +170,7 @@ def _download(server: _Server, files: list[_File], folder: Path) -> None:
         *commit, path = file.source.split("/", 3)
         by_commit["/".join(commit)][path] = file
     for name, wanted in by_commit.items():
-        if len(wanted) > _MANY_FILES:
+        if sum(not file.is_large for file in wanted.values()) > _MANY_FILES:
             _from_archive(server, name, wanted, folder)
     _download_all(server, [file for wanted in by_commit.values() for file in wanted.values()])
 
@@ -186,7 +187,7 @@ def fetch_dataset(
         raise LapError("mirror", "is not a web address", "Start it with https:// or http://.")
     folder = Path(folder).expanduser()
     files = [
-        _File(f"{group['source']}/{file}", folder / group["folder"] / file, digest)
+        _File(f"{group['source']}/{file}", folder / group["folder"] / file, digest, group.get("large", False))
         for group in datasets[name]
         for file, digest in group["files"].items()
     ]

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.messages import LapError, progress, say
-from .benchmark import Layout
-from .layouts import BENCHMARKS, find_layout, match_files
+from .benchmark import Layout, understanding
+from .layouts import BENCHMARKS, find_folder, find_layout, match_files
 from .media import Media, check_fit, rate_notes, width_problems
 from ..problem.dataset import Dataset, Video
 from ..video.decoding import VIDEO_SUFFIXES
@@ -109,11 +109,19 @@ def read_benchmark(
     media: str = "auto",
     feature_rate: float | None = None,
     feature_layout: FeatureLayout = "time-first",
+    fold: int | None = None,
 ) -> Dataset:
     """Benchmark `name` from `folder`, cut down to the videos that have labels and, if any do, pictures."""
     benchmark = BENCHMARKS[name]
+    with understanding(folder, "Check the path and its permissions."):
+        home = find_folder(benchmark, Path(folder))
     if per_second and benchmark.per_second and not features:
-        features = find_layout(name, Path(folder)).folder / benchmark.per_second
+        features = home / benchmark.per_second
+    if benchmark.folds:
+        split_file = home / benchmark.splits[0][0].format(fold=fold or 1)
+    if features_by_fold := bool(benchmark.features and not features and media != "videos"):
+        features = home / benchmark.features.format(fold=fold or 1)
+        feature_rate = feature_rate or benchmark.feature_rate
     layout = find_layout(
         name, Path(folder), *(Path(path) if path else None for path in (split_file, features))
     )
@@ -141,7 +149,8 @@ def read_benchmark(
     )
     notes = {"split": [path.name for path in layout.split_files], "media": kind, **dataset.notes}
     notes |= rate_notes(found.extents) | ({"split_note": layout.note} if layout.note else {})
-    dataset = _account(replace(dataset, videos=videos, notes=notes), layout, problems, found.seconds)
+    dataset = replace(dataset, videos=videos, notes=notes, features_by_fold=features_by_fold)
+    dataset = _account(dataset, layout, problems, found.seconds)
     if layout.note:
         say(f"{name}: {layout.note}")
     if "labels" in notes:

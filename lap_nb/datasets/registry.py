@@ -18,7 +18,7 @@ from .custom import read_custom
 from .layouts import BENCHMARKS
 from .readers import read_benchmark
 from ..demo.videos import demo_dataset
-from ..problem.dataset import Dataset
+from ..problem.dataset import Dataset, fold_split
 from ..problem.settings import CommonSettings
 from ..written.procedures import dataset_procedures, with_unfilmed
 
@@ -44,8 +44,17 @@ def _folder(settings: CommonSettings, how: str) -> Path:
     return Path(settings.data)
 
 
+def _in_fold(dataset: Dataset, settings: CommonSettings) -> Dataset:
+    if not (settings.folds and settings.fold):
+        return dataset
+    splits = fold_split(dataset.videos, settings.split_seed, settings.folds, settings.fold)
+    videos = tuple(replace(video, split=splits[video.name]) for video in dataset.videos)
+    notes = dataset.notes | {"split": f"by video, seed {settings.split_seed}"}
+    return replace(dataset, videos=videos, notes=notes)
+
+
 def _demo(settings: CommonSettings) -> Dataset:
-    return demo_dataset(open_cache(settings.cache), videos_per_task=settings.demo_videos)
+    return _in_fold(demo_dataset(open_cache(settings.cache), videos_per_task=settings.demo_videos), settings)
 
 
 def _custom(settings: CommonSettings) -> Dataset:
@@ -54,14 +63,21 @@ def _custom(settings: CommonSettings) -> Dataset:
         raise LapError(
             settings.split_file, "is not used by a custom dataset", "Add a split column to steps.csv."
         )
-    options = settings.model_dump(include={"split_seed", *_FEATURE_SETTINGS})
+    options = settings.model_dump(include={"split_seed", "folds", "fold", *_FEATURE_SETTINGS})
     return with_unfilmed(read_custom(folder, **options), folder)
 
 
 def _benchmark(settings: CommonSettings) -> Dataset:
     folder = _folder(settings, f"`lap-nb fetch {settings.dataset}` makes one")
-    names = {"vocabulary", "split_file", "per_second", "features", "media", *_FEATURE_SETTINGS}
-    return read_benchmark(settings.dataset, folder, **settings.model_dump(include=names))
+    published = BENCHMARKS[settings.dataset].folds
+    if published and settings.folds != published:
+        cause = f"cannot be {settings.folds}, as {settings.dataset} has its own {published}"
+        raise LapError("setting 'folds'", cause, "Leave it out, and choose one with fold=K.")
+    if settings.folds and settings.split_file:
+        raise LapError(settings.split_file, "is not used, as the folds divide the videos", "Leave it out.")
+    names = {"vocabulary", "split_file", "per_second", "features", "media", "fold", *_FEATURE_SETTINGS}
+    dataset = read_benchmark(settings.dataset, folder, **settings.model_dump(include=names))
+    return dataset if published else _in_fold(dataset, settings)
 
 
 DATASETS = {
@@ -71,7 +87,10 @@ DATASETS = {
         needs_folder=False,
         synthetic=True,
     ),
-    **{name: Source(_benchmark, horizons=known.horizons) for name, known in BENCHMARKS.items()},
+    **{
+        name: Source(_benchmark, {"folds": known.folds, "fold": 1} if known.folds else {}, known.horizons)
+        for name, known in BENCHMARKS.items()
+    },
     "custom": Source(_custom, is_own=True),
 }
 

@@ -35,7 +35,7 @@ from ..video.decoding import VIDEO_SUFFIXES
 from ..video.features import FEATURE_SUFFIXES
 
 # %% ../../nbs/lib/datasets/07_table.ipynb #27e117f6
-_REQUIRED, _OPTIONAL = ("video", "action", "start", "end"), ("task", "split", "description")
+_REQUIRED, _OPTIONAL = ("video", "action", "start", "end"), ("task", "split", "description", "group")
 COLUMNS = _REQUIRED + _OPTIONAL
 IMPORT_REMEDY = (
     "The table needs the columns video, action, start and end (in seconds). "
@@ -98,6 +98,7 @@ class Row:
     task: str = ""
     split: str = ""
     description: str = ""
+    group: str = ""
 
 
 def _read_cell(column: str, cell: Cell, mark: str) -> str | float:
@@ -224,12 +225,14 @@ def read_table(path: Path) -> tuple[list[Row], list[Problem]]:
     if (count := len({row.action for row in rows})) > MAX_ACTIONS:
         cause = f"has {count:,} different actions, and the limit is {MAX_ACTIONS:,}"
         raise LapError(path, cause, "An action is a class: give the same name to steps of the same kind.")
-    for column in ("action", "task"):
+    for column in ("action", "task", "group"):
         problems += _spelling_problems(path, rows, column)
-    for key, column in (("video", "split"), ("video", "task"), ("action", "description")):
+    for key, column in (("video", "split"), ("video", "task"), ("video", "group"), ("action", "description")):
         problems += _disagreements(path, rows, key, column)
     steps: dict[tuple[str, float, float, str], Row] = {}
-    for row in sorted(rows, key=lambda row: (not row.split, not row.task, not row.description)):
+    for row in sorted(
+        rows, key=lambda row: (not row.split, not row.task, not row.group, not row.description)
+    ):
         if (first := steps.setdefault((row.video, row.start, row.end, row.action), row)) is not row:
             problems.append(
                 Problem(path, row.number, f"repeats row {first.number}", "It counts once.", False)

@@ -24,18 +24,26 @@ class GlimpseEncoder(nn.Module):
 
     bias: Tensor
 
-    def __init__(self, actions: int, feature_width: int, width: int, noise: float) -> None:
+    def __init__(
+        self,
+        actions: int,
+        feature_width: int,
+        width: int,
+        noise: float,
+        rows: int = 1,
+        change_weight: float = 0,
+    ) -> None:
         super().__init__()
-        self.discriminant, self.noise = Discriminant(feature_width, 2 * actions), noise
+        self.discriminant, self.noise = Discriminant(feature_width, 2 * actions, rows, change_weight), noise
         self.register_buffer("bias", torch.zeros(actions))
         self.project = nn.Linear(self.discriminant.axes, width)
         self.roles = nn.Parameter(0.3 * torch.randn(2, width))
 
     @torch.no_grad()
     def calibrate(self, features: Tensor, is_goal: Tensor, labels: Tensor) -> None:
-        """Fit the closed-form parts to `features` (glimpses, feature width) of the actions `labels`."""
-        rows = torch.cat([features, (2 * labels + is_goal)[:, None]], dim=1).unique(dim=0)
-        self.discriminant.fit(rows[:, :-1], rows[:, -1].long())
+        """Fit the closed-form parts to `features` (glimpses, rows, feature width) of the actions `labels`."""
+        distinct = torch.cat([features.flatten(1), (2 * labels + is_goal)[:, None]], dim=1).unique(dim=0)
+        self.discriminant.fit(distinct[:, :-1].unflatten(1, features.shape[1:]), distinct[:, -1].long())
         prototypes = self.discriminant.prototypes.view(len(self.bias), 2, -1)
         seen = prototypes.any(2, keepdim=True)
         prototypes.copy_(torch.where(seen, prototypes, prototypes.flip(1)))
@@ -43,7 +51,7 @@ class GlimpseEncoder(nn.Module):
 
     def forward(self, features: Tensor, is_goal: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens (windows, 2, width) and direct scores (windows, 2, actions) for each start and goal."""
-        projected = self.discriminant(features)
+        projected = self.discriminant(features).mean(-2)
         length = projected.norm(dim=-1, keepdim=True).clamp(min=1e-6)
         if self.training:
             projected = projected + self.noise * self.discriminant.spread * torch.randn_like(projected)

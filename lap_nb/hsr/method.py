@@ -31,6 +31,7 @@ from lap_nb.problem.parts import (
     write_tensors,
 )
 from ..problem.prediction import Proposals
+from ..problem.rows import change_weight
 from ..problem.settings import Amount, CommonSettings, Count, Rate, Share
 from ..problem.text_encoders import text_encoder
 from ..problem.training_data import TrainingData
@@ -130,6 +131,8 @@ class HsrMethod(Method):
         plans, tasks = data.plans(), data.tasks()
         fields, recipe = fast_recipe(len(plans))
         fields |= {
+            "rows": starts.features.shape[1],
+            "change_weight": change_weight(data),
             "states": options.hsr_states,
             "use_qa": options.hsr_qa,
             "mask_same_plan": options.hsr_mask_same_plan,

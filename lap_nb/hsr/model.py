@@ -46,15 +46,17 @@ class HsrConfig:
     mask_same_plan: bool = True
     matching_windows: int = 8
     task_weight: float = 0.1
+    rows: int = 1
+    change_weight: float = 0  # Of the changes between an observation's rows, beside their mean.
 
 # %% ../../nbs/3_hsr/06_model.ipynb #115e5689
 def _glimpses(starts: Clips, goals: Clips, width: int) -> tuple[Tensor, Tensor]:
-    """Features (windows, 2, width) and is_goal (windows, 2)."""
+    """Features (windows, 2, rows, width) and is_goal (windows, 2)."""
     for clips in (starts, goals):
         if clips.features.shape[-1] != width:
             cause = f"are {clips.features.shape[-1]} wide, and this HSR model reads {width}"
             raise LapError("the features", cause, "Use the kind of features that it was trained on.")
-    features = torch.stack([starts.features.mean(1), goals.features.mean(1)], dim=1)
+    features = torch.stack([starts.features, goals.features], dim=1)
     return features.float(), torch.stack([starts.is_goal, goals.is_goal], dim=1)
 
 
@@ -78,7 +80,9 @@ class HsrNetwork(nn.Module):
                 "the embedded states", cause, "Use the graphs and text encoder of the training run."
             )
         self.config, self.states, width = config, states, config.width
-        self.glimpses = GlimpseEncoder(config.actions, config.feature_width, width, config.noise)
+        self.glimpses = GlimpseEncoder(
+            config.actions, config.feature_width, width, config.noise, config.rows, config.change_weight
+        )
         self.state_encoder = StateEncoder(states, width, config.states, config.use_qa)
         self.qformer = QFormer(config.horizon, width, config.heads, config.layers)
         self.alignment = Alignment(width, config.matching_windows, config.mask_same_plan)

@@ -22,7 +22,7 @@ _PAPER_DEFAULTS: dict[str, dict[str, Any]] = {
     "protocol": {
         "question": "ends", "give_task": False, "unseen_fold": None, "unseen_videos": 0, "train_videos": None,
         "evaluate_on": "test", "vocabulary": 105, "split_file": None, "short_videos": "pad",
-        "observation": "kepp",
+        "observation": "kepp", "folds": None,
     },
     "from_features": {"gate_every": 1, "feature_noise": 0},
     "from_frames": {"captioner_frames": 4},

@@ -31,6 +31,7 @@ from ..problem.parts import copy_stage, fit_part, read_tensors, write_tensors
 from ..problem.prediction import Captions, Prediction, Proposals
 from ..problem.questions import shows_truth
 from ..problem.roles import Planner, Recogniser
+from ..problem.rows import change_weight
 from ..problem.settings import CommonSettings, Options, Slot
 from ..problem.text_encoders import text_encoder
 from ..problem.training_data import TrainingData
@@ -84,19 +85,22 @@ class Prototypes(Recogniser):
 
     def fit(self, data: TrainingData) -> None:
         clips, actions = data.steps()
-        self.discriminant = Discriminant(clips.features.shape[2], 2 * len(self.descriptions))
-        self.discriminant.fit(clips.features.mean(1), 2 * actions + clips.is_goal)
+        _, rows, width = clips.features.shape
+        self.discriminant = Discriminant(width, 2 * len(self.descriptions), rows, change_weight(data))
+        self.discriminant.fit(clips.features, 2 * actions + clips.is_goal)
 
     def save(self, folder: Path) -> None:
         write_tensors(folder, self.discriminant.state_dict())
 
     def restore(self, folder: Path) -> None:
         state = read_tensors(folder)
-        self.discriminant = Discriminant(len(state["centre"]), len(state["prototypes"]))
+        width, classes = len(state["projection"]), len(state["prototypes"])
+        # The weight that was chosen is already in the tensors.
+        self.discriminant = Discriminant(width, classes, len(state["centre"]) // width, change_weight=1)
         self.discriminant.load_state_dict(state)
 
     def scores(self, clips: Clips) -> Tensor:
-        return 10 * self.discriminant.action_cosines(self.discriminant(clips.features.mean(1)), clips.is_goal)
+        return 10 * self.discriminant.action_cosines(self.discriminant(clips.features).mean(1), clips.is_goal)
 
 # %% ../../nbs/2_lap/details/00_variants.ipynb #ced49384
 class LapTextOptions(Options):

@@ -88,7 +88,13 @@ class _Question(Options):
 class _Data(Options):
     vocabulary: int = Field(105, description="CrossTask's actions: 105 names, or 133 pairs of task and name.")
     split_file: File = Field(None, description="Another split of a benchmark, such as SCHEMA's.")
-    split_seed: Whole = Field(0, description="Seeds a custom split, and videos held out for validation.")
+    split_seed: Whole = Field(
+        0, description="Seeds a custom split, folds, and videos held out for validation."
+    )
+    folds: int | None = Field(
+        None, ge=2, description="Deal all videos into this many folds, in place of a split."
+    )
+    fold: Count | None = Field(None, description="The fold to score, from 1. The others are trained on.")
     short_videos: Literal["pad", "drop"] = Field(
         "pad", description="What to do with videos of under T steps."
     )
@@ -126,4 +132,5 @@ class CommonSettings(_Data, _Question, _Run):
     @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         presets = {"smoke": {"demo_videos": 4}, "paper": {"frames_per_glimpse": 3}}
-        return super().defaults(given) | presets.get(str(given.get("preset")), {})
+        first_fold = {"fold": 1} if given.get("folds") else {}
+        return super().defaults(given) | presets.get(str(given.get("preset")), {}) | first_fold

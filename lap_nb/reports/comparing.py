@@ -223,7 +223,9 @@ def _notes(columns: Columns, against: str | None) -> Iterator[str]:
         yield "Columns differ in their windows or their question, so compare only within one."
     if against:
         yield f"Differences are from {against}, paired on the same windows, in the columns that have it."
-    if any(len(pool.folds) > 1 for pool in pools):
+    if any(len(pool.video_folds) > 1 for pool in pools):
+        yield "Folds are pooled: each video is scored by the run that held it out."
+    if any(len(pool.unseen_folds) > 1 for pool in pools):
         yield "Unseen folds are pooled: each task is scored by the run that held it out."
     if any(run.metrics["uses_test_labels"] for run in runs):
         yield "Rows that use test labels are ranked only among themselves."
@@ -266,7 +268,7 @@ def _line(cell: _Cell, against: str | None) -> dict[str, Any]:
     metrics = cell.pool.runs[0].metrics
     line: dict[str, Any] = {"row": cell.row, "column": cell.column, "task": cell.task}
     line |= {name: metrics["settings"].get(name) for name in ("method", *ASKED)}
-    line["unseen_folds"] = " ".join(str(fold) for fold in cell.pool.folds if fold is not None)
+    line |= {"folds": cell.pool.fold_label, "unseen_folds": " ".join(map(str, cell.pool.unseen_folds))}
     line |= {name: metrics[name] for name in ("uses_test_labels", "synthetic")}
     line |= cell.pool.figures(cell.task)
     line["against"] = against if cell.reference else None

@@ -46,7 +46,13 @@ class NothingToShow(Exception):
 def _warnings(study: Study, metrics: Sequence[Mapping[str, Any]]) -> list[str]:
     settings, dataset = study.settings, study.dataset
     horizons = sorted({each["settings"]["horizon"] for each in metrics} or {settings.horizon})
-    setup = f"{settings.evaluate_on} split; seed {settings.seed}; {settings.preset} preset."
+    folds = (
+        f"all {settings.folds} folds pooled"
+        if len(study.datasets) > 1
+        else f"fold {settings.fold} of {settings.folds}"
+    )
+    split = f"{settings.evaluate_on} split" + (f", {folds}" if settings.folds else "")
+    setup = f"{split}; seed {settings.seed}; {settings.preset} preset."
     notes = [f"T={', '.join(map(str, horizons))}; {setup}"]
     notes += ["The data is synthetic, and says nothing about real videos."] * dataset.synthetic
     notes += ["These are not the paper's exact models and schedules."] * any(

@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 
 from ..core.fingerprints import fingerprint
 from ..problem.settings import CommonSettings
-from .pools import Pool
+from .pools import Pool, fold_of
 from ..runs.run_folder import Run
 
 # %% ../../nbs/lib/reports/04_lineup.ipynb #fe744d35
 FLAG = " (uses test labels)"
 Traits = dict[str, Any]
 Item = TypeVar("Item")
-_NO_TRAIT = ("seed", "unseen_fold", "cache", "device", "precision", "shards", "data")
+_NO_TRAIT = ("seed", "fold", "unseen_fold", "cache", "device", "precision", "shards", "data")
 
 
 def _traits(run: Run) -> Traits:
@@ -30,7 +30,7 @@ def _traits(run: Run) -> Traits:
     return settings | {
         "uses_test_labels": metrics["uses_test_labels"],
         "code": fingerprint(classes, metrics.get("code_fingerprint"))[:8],
-        "data digest": metrics.get("data_fingerprint", "")[:8],
+        "data digest": metrics.get("unsplit_fingerprint", metrics.get("data_fingerprint", ""))[:8],
         "release": metrics.get("versions", {}).get("lap_nb"),
         "files digest": metrics.get("files_fingerprint", "")[:8],
     }
@@ -48,7 +48,7 @@ def _pools(runs: Iterable[Run]) -> list[Pool]:
     for alike in _grouped(runs, lambda run: fingerprint(_traits(run))):
         slots: list[dict[tuple[Any, Any], Run]] = []
         for run in alike:
-            slot = _setting(run, "unseen_fold"), _setting(run, "seed")
+            slot = fold_of(run), _setting(run, "seed")
             if any(slot in taken and taken[slot].predictions == run.predictions for taken in slots):
                 continue
             home = next((taken for taken in slots if slot not in taken and _fits(run, taken.values())), None)
@@ -65,12 +65,17 @@ def _setting(run: Run, name: str) -> Any:
 
 def _fits(run: Run, others: Iterable[Run]) -> bool:
     """Whether `run` is another seed on the same windows, or another fold on other videos."""
-    fold, own = _setting(run, "unseen_fold"), Pool([run])
+    own = Pool([run])
     for other in others:
-        theirs = _setting(other, "unseen_fold")
-        if theirs == fold and Pool([other]).windows != own.windows:
-            return False
-        if theirs != fold and (None in (fold, theirs) or {*own.videos} & {*Pool([other]).videos}):
+        theirs = Pool([other])
+        if fold_of(other) == fold_of(run):
+            digests = {each.metrics.get("data_fingerprint") for each in (run, other)}
+            if theirs.windows != own.windows or len(digests) > 1:
+                return False
+            continue
+        # Folds share their training videos, and so may share those held out for validation.
+        overlap = _setting(run, "evaluate_on") != "val" and {*own.videos} & {*theirs.videos}
+        if overlap or bool(own.unseen_folds) != bool(theirs.unseen_folds):
             return False
     return True
 
@@ -98,7 +103,7 @@ def _told_apart(
 
 # %% ../../nbs/lib/reports/04_lineup.ipynb #e4d51945
 ASKED = ("dataset", "horizon", "question", "give_task", "train_videos", "unseen_videos", "evaluate_on")
-_WINDOWS = ("vocabulary", "split_file", "split_seed", "short_videos", "per_second", "demo_videos")
+_WINDOWS = ("vocabulary", "split_file", "split_seed", "folds", "short_videos", "per_second", "demo_videos")
 
 
 def _question(pool: Pool) -> str:
@@ -106,14 +111,15 @@ def _question(pool: Pool) -> str:
     dataset, horizon, question, give_task, train_videos, unseen_videos, split = (
         _setting(run, name) for name in ASKED
     )
-    folds = "+".join(str(fold) for fold in pool.folds if fold is not None)
+    folds = "+".join(map(str, pool.unseen_folds))
     parts = {
         f"{dataset}{' (synthetic)' * run.metrics['synthetic']}": True,
+        pool.fold_label: pool.video_folds,
         f"T={horizon}": question != "length",
         "length not given": question == "length",
         "next steps, given the task and step boundaries": question == "next",
         "task given": give_task and question != "next",
-        f"unseen fold{'s' * (len(pool.folds) > 1)} {folds}": folds,
+        f"unseen fold{'s' * (len(pool.unseen_folds) > 1)} {folds}": folds,
         f"train_videos={train_videos}": train_videos,
         f"unseen_videos={unseen_videos}": folds and unseen_videos,
         "validation": split == "val",

@@ -101,6 +101,11 @@ def _check_question(settings: Settings) -> None:
         if ability not in method.abilities(settings):
             cause = f"cannot be {getattr(settings, name)!r} for the method {settings.method}"
             raise LapError(f"setting {name!r}", cause, who_answers(*needed))
+    if (settings.fold or settings.folds) and not 1 <= (settings.fold or 0) <= (settings.folds or 0):
+        remedy = (
+            f"Give 1 to {settings.folds}." if settings.folds else "Say how many there are, as in folds=5."
+        )
+        raise LapError("setting 'fold'", f"cannot be {settings.fold}", remedy)
     if settings.horizon < 2 and settings.question != "next":
         raise LapError("setting 'horizon'", "cannot be 1, as a plan has a start and a goal", "Use 2 or more.")
 

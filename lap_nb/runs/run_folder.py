@@ -137,19 +137,35 @@ def _read_alike(source: Path | NDArray[Any], metrics: dict[str, Any]) -> NDArray
     name = source if isinstance(source, Path) else "the array"
     return per_second(array, name, rate, settings.get("feature_layout", "time-first"))
 
-# %% ../../nbs/lib/runs/02_run_folder.ipynb #947a0cba
+# %% ../../nbs/lib/runs/02_run_folder.ipynb #08e5474c
+def _method_name(metrics: dict[str, Any]) -> str:
+    settings = metrics["settings"]
+    parts = [f"{slot}={settings.get(slot)}".partition(":")[0] for slot in metrics.get("replaced", [])]
+    return f"{settings['method']} with {' '.join(parts)}" if parts else settings["method"]
+
+
+def _describe(metrics: dict[str, Any]) -> str:
+    settings = metrics["settings"]
+    method = _method_name(metrics) + (" (uses test labels)" if metrics["uses_test_labels"] else "")
+    dataset = settings["dataset"] + (" (synthetic)" if metrics["synthetic"] else "")
+    fold = [f"fold {settings['fold']} of {settings['folds']}"] if settings.get("fold") else []
+    length = "any length" if settings.get("question") == "length" else f"T={settings['horizon']}"
+    windows = f"{metrics['windows']:,} {settings['evaluate_on']} windows"
+    return ", ".join([f"{method} on {dataset}", *fold, length, windows, *metrics.get("given", [])])
+
+
 def _remarks(metrics: dict[str, Any]) -> list[str]:
     blind = metrics.get("blind_sr")
     guess = [] if blind is None else [f"The best guess that ignores the video has an SR of {blind:.1f}."]
     return [*guess, *metrics["caveats"]]
 
-
+# %% ../../nbs/lib/runs/02_run_folder.ipynb #947a0cba
 def next_earlier(folder: Path) -> Path:
     """Where the run in `folder` will be kept, if another is made in its place."""
     taken = [int(path.name) for path in folder.glob("earlier/*") if path.name.isdecimal()]
     return folder / "earlier" / str(max(taken, default=0) + 1)
 
-# %% ../../nbs/lib/runs/02_run_folder.ipynb #0aa750b2
+
 @dataclass(init=False, unsafe_hash=True)
 class Run:
     """A finished run in `folder`. If another takes its place, this one follows it into `earlier/`."""
@@ -208,21 +224,12 @@ class Run:
     @property
     def method_name(self) -> str:
         """The method, with each part of it that was replaced."""
-        settings = self.metrics["settings"]
-        parts = [
-            f"{slot}={settings.get(slot)}".partition(":")[0] for slot in self.metrics.get("replaced", [])
-        ]
-        return f"{settings['method']} with {' '.join(parts)}" if parts else settings["method"]
+        return _method_name(self.metrics)
 
     @property
     def title(self) -> str:
         """What was run, with any warning that belongs beside its figures."""
-        metrics, settings = self.metrics, self.metrics["settings"]
-        method = self.method_name + (" (uses test labels)" if metrics["uses_test_labels"] else "")
-        dataset = settings["dataset"] + (" (synthetic)" if metrics["synthetic"] else "")
-        windows = f"{metrics['windows']:,} {settings['evaluate_on']} windows"
-        length = "any length" if settings.get("question") == "length" else f"T={settings['horizon']}"
-        return ", ".join([f"{method} on {dataset}", length, windows, *metrics.get("given", [])])
+        return _describe(self.metrics)
 
     def __repr__(self) -> str:
         return "\n".join([self.title, *metric_lines(self.metrics), *_remarks(self.metrics)])

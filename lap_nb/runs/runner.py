@@ -25,7 +25,7 @@ from ..problem.method import Method
 from ..problem.parts import all_parts, can_save, fit_part, restore_parts, save_parts, used_options
 from ..problem.questions import conditions_of, scored_videos, shows_truth, windows_of
 from ..problem.scoring import make_records, summarise
-from ..problem.training_data import TrainingData, data_fingerprint, with_validation
+from ..problem.training_data import TrainingData, data_fingerprint, unsplit_fingerprint, with_validation
 from .catalogue import Settings, method_of, observer_for, own_classes, replaced_parts, uses_labels
 from .presets import ignored_options, read_config, resolve_settings
 from .run_folder import Run
@@ -156,6 +156,8 @@ def run_settings(settings: Settings, folder: Path) -> Run:
     }
     classes = {name: describe_class(kind) for name, kind in own_classes(settings).items()}
     identity = {**fingerprints, "code_fingerprint": run_code(settings), "classes": classes}
+    if settings.folds:
+        identity["unsplit_fingerprint"] = unsplit_fingerprint(dataset, settings)
     with locked(folder / ".lock", str(folder)) if team.leads else nullcontext():
         if not team.agree(team.leads and _is_done(folder, settings, fingerprints)):
             _experiment(method, settings, dataset, folder, identity)

@@ -85,17 +85,20 @@ def files_fingerprint(settings: Settings) -> str:
 # %% ../../nbs/lib/runs/03_saving.ipynb #84c5baf4
 def folder_name(settings: Settings, *, data_varies: bool = False) -> str:
     """A name that depends on the settings alone, and on where the data lies only if `data_varies`."""
-    spelt = {"dataset", "method", "horizon", "seed", "cache"} | (set() if data_varies else {"data"})
+    spelt = {"dataset", "method", "horizon", "seed", "fold", "cache"} | (set() if data_varies else {"data"})
     others = settings.model_dump(mode="json", exclude=spelt, exclude_defaults=True)
     for kind in own_classes(settings).values():  # Their defaults may be edited between two runs.
         others |= settings.model_dump(mode="json", include={*options_of(kind).model_fields})
     name = f"{settings.dataset}-{settings.method}-T{settings.horizon}-seed{settings.seed}"
+    name += f"-fold{settings.fold}" if settings.fold else ""
     return f"{name}-{fingerprint(others)[:8]}" if others else name
 
 # %% ../../nbs/lib/runs/03_saving.ipynb #129c4084
 def changed_settings(run: Run, settings: Settings) -> list[str]:
     """How `settings` differ from those of the finished `run`."""
     read = {*CommonSettings.model_fields, *used_options(settings)} - {"data", "cache"}
+    if run.metrics.get("observations", {}).get("source") != "videos":
+        read -= {"frame_encoder", "frame_size", "frames_per_glimpse"}
     ours = settings.model_dump(mode="json", include=read)
     theirs = type(settings).model_construct(dataset=settings.dataset).model_dump(
         mode="json"

@@ -40,6 +40,7 @@ class Clips:
     is_goal: Tensor
     frames: tuple[FrameReader, ...] | None = None
     named: Tensor | None = None
+    is_uncut: bool = False  # Whether they lie anywhere in a recording, and not at the ends of steps.
 
     def __len__(self) -> int:
         return len(self.features)
@@ -48,7 +49,7 @@ class Clips:
         chosen = torch.arange(len(self))[indices if isinstance(indices, Tensor | slice) else list(indices)]
         frames = None if self.frames is None else tuple(self.frames[index] for index in chosen.tolist())
         named = None if self.named is None else self.named[chosen]
-        return Clips(self.features[chosen], self.is_goal[chosen], frames, named)
+        return Clips(self.features[chosen], self.is_goal[chosen], frames, named, self.is_uncut)
 
     def __add__(self, other: "Clips") -> "Clips":
         frames = None if self.frames is None or other.frames is None else self.frames + other.frames
@@ -56,7 +57,9 @@ class Clips:
         if self.named is not None or other.named is not None:
             named = torch.cat([self.names, other.names])
         features = torch.cat([self.features, other.features])
-        return Clips(features, torch.cat([self.is_goal, other.is_goal]), frames, named)
+        return Clips(
+            features, torch.cat([self.is_goal, other.is_goal]), frames, named, self.is_uncut or other.is_uncut
+        )
 
     @property
     def names(self) -> Tensor:

@@ -164,7 +164,8 @@ class InputReader:
         return [input_seconds(length, self.is_goal)]
 
     def _clips(self, features: NDArray[np.float32], frames: tuple[FrameReader, ...] | None = None) -> Clips:
-        return Clips(torch.from_numpy(features), torch.full((len(features),), self.is_goal), frames)
+        is_goal = torch.full((len(features),), self.is_goal)
+        return Clips(torch.from_numpy(features), is_goal, frames, is_uncut=self.whole)
 
     def _from_features(self, array: NDArray[np.generic], label: object) -> Clips:
         if not self.width:

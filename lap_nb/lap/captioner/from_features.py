@@ -33,9 +33,9 @@ MEMORY_TOKENS, MEMORY_WIDTH, SHARPNESS = 4, 128, 8.0
 class FeatureReader(nn.Module):
     """Turns clips of `rows` feature vectors, `width` wide, into a few memory tokens."""
 
-    def __init__(self, rows: int, width: int, actions: int, noise: float) -> None:
+    def __init__(self, rows: int, width: int, actions: int, noise: float, change_weight: float) -> None:
         super().__init__()
-        self.discriminant, self.noise = Discriminant(width, classes=2 * actions), noise
+        self.discriminant, self.noise = Discriminant(width, 2 * actions, rows, change_weight), noise
         self.recalled = nn.Parameter(torch.randn(actions, MEMORY_TOKENS * MEMORY_WIDTH))
         self.places = nn.Parameter(torch.zeros(rows, MEMORY_TOKENS * MEMORY_WIDTH))
         self.pooler = AttentionPooler(MEMORY_WIDTH, MEMORY_WIDTH, MEMORY_TOKENS, heads=2)
@@ -43,7 +43,7 @@ class FeatureReader(nn.Module):
 
     def measure(self, clips: Clips, actions: Tensor) -> None:
         """Fit the discriminant axes. An action's start and its end are different classes."""
-        self.discriminant.fit(clips.features.mean(1), 2 * actions + clips.is_goal)
+        self.discriminant.fit(clips.features, 2 * actions + clips.is_goal)
 
     def forward(self, clips: Clips) -> Tensor:
         rows = self.discriminant(clips.features.to(self.places.device))
@@ -80,6 +80,7 @@ class FeatureCaptioner(GatedCaptioner):
         gate_every: int = 0,
         noise: float = 2.0,
         fork_weight: float = 4.0,
+        change_weight: float = 0,
     ) -> None:
         from transformers import AutoTokenizer, GPT2LMHeadModel
 
@@ -93,7 +94,7 @@ class FeatureCaptioner(GatedCaptioner):
             return (GatedBlock if gate_every else FinalBlock)(gpt2.config.n_embd, heads=4, **widths)
 
         super().__init__(
-            FeatureReader(rows, width, len(descriptions), noise),
+            FeatureReader(rows, width, len(descriptions), noise, change_weight),
             GatedDecoder(gpt2, make_block, gate_every, vocabulary=torch.tensor(used)),
             tokenizer,
             descriptions,

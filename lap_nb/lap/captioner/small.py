@@ -33,9 +33,11 @@ ROW_TOKENS = 4
 class PlainReader(nn.Module):
     """Turns clips of `rows` feature vectors, `width` wide, into tokens of `memory_width`."""
 
-    def __init__(self, rows: int, width: int, actions: int, memory_width: int, noise: float) -> None:
+    def __init__(
+        self, rows: int, width: int, actions: int, memory_width: int, noise: float, change_weight: float
+    ) -> None:
         super().__init__()
-        self.discriminant = Discriminant(width, classes=2 * actions)
+        self.discriminant = Discriminant(width, 2 * actions, rows, change_weight)
         self.noise = noise
         self.tokens = nn.Linear(self.discriminant.axes, ROW_TOKENS * memory_width)
         self.places = nn.Parameter(torch.zeros(2, rows, ROW_TOKENS * memory_width))
@@ -65,6 +67,7 @@ class SmallCaptioner(GatedCaptioner):
         gate_every: int = 1,
         noise: float = 1.0,
         fork_weight: float = 1.0,
+        change_weight: float = 0,
     ) -> None:
         from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
@@ -82,7 +85,7 @@ class SmallCaptioner(GatedCaptioner):
             GPT2Config(n_positions=256, bos_token_id=None, eos_token_id=None, **sizes, **form)
         )
         super().__init__(
-            PlainReader(rows, width, len(descriptions), decoder_width, noise),
+            PlainReader(rows, width, len(descriptions), decoder_width, noise, change_weight),
             GatedDecoder(gpt2, lambda: GatedBlock(decoder_width, 4, mlp_width=decoder_width), gate_every),
             words,
             descriptions,
@@ -103,7 +106,7 @@ class SmallCaptioner(GatedCaptioner):
         hardware: Hardware = CPU,
         folder: Path | None = None,
     ) -> None:
-        self.reader.discriminant.fit(clips.features.mean(1), 2 * actions + clips.is_goal)
+        self.reader.discriminant.fit(clips.features, 2 * actions + clips.is_goal)
         warm_up = replace(schedule, learning_rate=4 * schedule.learning_rate, seed=schedule.seed + 1)
         super().fit(clips, actions, warm_up, Forcing(forcing="teacher"), hardware)
         self.decoder.language_model.requires_grad_(False)

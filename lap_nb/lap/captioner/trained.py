@@ -27,6 +27,7 @@ from .base import Captioner, CaptionerOptions, CaptionSampling, Forcing
 from .model import check_descriptions
 from ...problem.parts import copy_stage, read_part, run_schedule, trained_stage
 from ...problem.prediction import Captions
+from ...problem.rows import change_weight
 from ...problem.settings import CommonSettings
 from ...problem.training_data import TrainingData
 from ...video.clips import Clips
@@ -115,7 +116,10 @@ def _train(captioner: TrainedCaptioner, data: TrainingData) -> Path:
     settings, (clips, actions) = data.settings, data.steps()
     name = dict(settings)["captioner"]
     kind, _, model = name.partition(":")
-    config = {"kind": kind, "model": model, "options": captioner.arguments(*clips.features.shape[1:])}
+    arguments = captioner.arguments(*clips.features.shape[1:])
+    if not captioner.reads_pixels:
+        arguments["change_weight"] = change_weight(data)
+    config = {"kind": kind, "model": model, "options": arguments}
     config |= {"seed": settings.seed, "descriptions": data.descriptions}
     schedule, forcing = captioner_schedule(settings, len(clips)), Forcing.of(settings)
     if forcing.forcing == "teacher":
