@@ -161,7 +161,13 @@ def test_a_method_is_handed_no_test_video(tiny, tmp_path):
             return self.guess.expand(len(starts), -1)
 
     run = lap_nb.run(out=tmp_path, method=Spy, **tiny)
-    assert seen["splits"] == {"train", "val"} and seen["fields"] == {"features", "is_goal", "frames", "named"}
+    assert seen["splits"] == {"train", "val"} and seen["fields"] == {
+        "features",
+        "is_goal",
+        "frames",
+        "named",
+        "is_uncut",
+    }
     assert seen["named"] is None
     assert seen["keys"] == sorted(seen["keys"]), "The windows' order would show which share a video"
     assert (run.metrics["settings"]["method"], run.metrics["sr"]) == ("Spy", 12.5)

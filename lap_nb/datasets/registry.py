@@ -83,7 +83,7 @@ def _benchmark(settings: CommonSettings) -> Dataset:
 DATASETS = {
     "demo": Source(
         _demo,
-        {"frame_encoder": "facebook/dinov2-small", "frame_size": 112},
+        {"frame_encoder": "facebook/dinov2-small", "frame_size": 112, "frames_per_glimpse": 1},
         needs_folder=False,
         synthetic=True,
     ),

@@ -52,6 +52,7 @@ SALADS = Benchmark(
     read_salads,
     labels=(_FEATURES,),
     splits=(("splits/50Salads/Split_{fold}/train.txt",),),
+    horizons=(3,),
     folds=5,
     features=_FEATURES + "/Split_{fold}",
     feature_rate=ROWS_A_SECOND,

@@ -21,7 +21,7 @@ from .dataset import Dataset, Split, Written, deal
 from .descriptions import describe_actions
 from .observations import Glimpse, Observer
 from .questions import shows_truth, training_videos, unseen_tasks, windows_of
-from .settings import CommonSettings
+from .settings import FRAME_SETTINGS, CommonSettings
 from .windows import Window
 from ..video.clips import Clips
 from ..video.frame_cache import content_key
@@ -36,7 +36,7 @@ class _Labels(Observer):
 
 def make_observer(settings: CommonSettings, hardware: Hardware, *, encode: bool = True) -> Observer:
     """How `settings` turn glimpses into clips; without `encode`, into frames alone."""
-    options = settings.model_dump(include={"frame_encoder", "frames_per_glimpse", "frame_size"})
+    options = settings.model_dump(include=FRAME_SETTINGS)
     kind = _Labels if shows_truth(settings) else Observer
     return kind(open_cache(settings.cache), hardware, settings.observation, encode=encode, **options)
 

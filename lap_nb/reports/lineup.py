@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..core.fingerprints import fingerprint
-from ..problem.settings import CommonSettings
+from ..problem.settings import FRAME_SETTINGS, CommonSettings
 from .pools import Pool, fold_of
 from ..runs.run_folder import Run
 
@@ -25,6 +25,8 @@ _NO_TRAIT = ("seed", "fold", "unseen_fold", "cache", "device", "precision", "sha
 def _traits(run: Run) -> Traits:
     metrics = run.metrics
     used = {*CommonSettings.model_fields, *metrics.get("options", metrics["settings"])} - {*_NO_TRAIT}
+    if metrics.get("observations", {}).get("source", "videos") != "videos":
+        used -= FRAME_SETTINGS
     settings = {name: value for name, value in metrics["settings"].items() if name in used}
     classes = {slot: kind.get("code") for slot, kind in (metrics.get("classes") or {}).items()}
     return settings | {

@@ -29,7 +29,7 @@ from ..problem.descriptions import ASSETS
 from ..problem.parts import Part, used_options
 from ..problem.prediction import Captions
 from ..problem.scoring import summarise
-from ..problem.settings import CommonSettings
+from ..problem.settings import FRAME_SETTINGS, CommonSettings
 from .catalogue import Settings, options_of, own_classes
 from .presets import upgraded_settings
 from .run_folder import Run, next_earlier, open_run
@@ -98,7 +98,7 @@ def changed_settings(run: Run, settings: Settings) -> list[str]:
     """How `settings` differ from those of the finished `run`."""
     read = {*CommonSettings.model_fields, *used_options(settings)} - {"data", "cache"}
     if run.metrics.get("observations", {}).get("source") != "videos":
-        read -= {"frame_encoder", "frame_size", "frames_per_glimpse"}
+        read -= FRAME_SETTINGS
     ours = settings.model_dump(mode="json", include=read)
     theirs = type(settings).model_construct(dataset=settings.dataset).model_dump(
         mode="json"
