@@ -1,6 +1,7 @@
 """Folds: who is in which, what they pool into, and 50Salads' own."""
 
 import csv
+import re
 import shutil
 
 import numpy as np
@@ -132,6 +133,10 @@ def test_each_fold_of_50salads_has_its_own_features(salads):
     first, *_ = dataset.videos[0].steps
     assert (dataset.actions[first.action].name, first.start, first.end) == ("cut tomato", 6, 12)
     assert dataset.videos[0].features().shape == (42, 19)
+    first_folds = salads / "features/50Salads/SpatialCNN_mid/Split_1"
+    assert lap_nb.load_dataset("50salads", salads, features=first_folds).caveats == dataset.caveats != []
+    with pytest.raises(lap_nb.LapError, match="trained on this fold's test videos"):
+        lap_nb.load_dataset("50salads", salads, fold=2, features=first_folds)
     for other in ({"folds": 3}, {"split_file": salads / "splits/50Salads/Split_2/train.txt"}):
         with pytest.raises(lap_nb.LapError, match="Leave it out"):
             lap_nb.load_dataset("50salads", salads, **other)
@@ -144,7 +149,28 @@ def test_50salads_runs_pool_with_their_caveat_and_plan_from_its_files(salads, tm
     assert [(row["column"], row["windows"], row["sr"]) for row in comparison.rows] == [
         ("50salads, 5 folds, T=3", 30, 100)
     ]
+    others = [lap_nb.run(out=tmp_path / f"l{k}", fold=k, **given | {"method": "lookup"}) for k in (2, 1)]
+    assert "not their features" not in repr(lap_nb.compare(runs[:2], others))
     assert "fold 1 of 5" in runs[0].title and "far easier than test videos" in repr(comparison)
     file = salads / "features/50Salads/SpatialCNN_mid/Split_1/rgb-01-1.avi.mat"
     assert runs[0].features(file).shape == (42, 19)
     assert lap_nb.plan(runs[0], file, file).recognised == ["unknown"] * 2, "It begins and ends with no step"
+
+
+def test_one_training_group_is_enough(grouped, tmp_path):
+    text = (grouped / "steps.csv").read_text()
+    (grouped / "steps.csv").write_text(re.sub(r"cook (\d)", lambda cook: f"cook {int(cook[1]) % 2}", text))
+    run = lap_nb.run(out=tmp_path / "run", dataset="custom", data=grouped, method="counts", folds=2)
+    assert run.metrics["start_accuracy"] == 100
+
+
+def test_a_given_task_that_a_fold_never_trains_on_is_refused_before_training(tmp_path):
+    rows = [
+        f"{video},{video[0]},{action},{n},{n + 1}"
+        for video in ("a1", "a2", "a3", "b1")
+        for n, action in enumerate("xyz")
+    ]
+    (tmp_path / "steps.csv").write_text("\n".join(["video,task,action,start,end", *rows]))
+    given = {"dataset": "custom", "data": tmp_path, "method": "counts", "recogniser": "truth", "folds": 2}
+    with pytest.raises(lap_nb.LapError, match="task 'b': is to be given, but has neither"):
+        lap_nb.run(out=tmp_path / "run", fold=2, give_task=True, **given)

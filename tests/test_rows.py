@@ -19,7 +19,7 @@ def turning(tmp_path_factory):
     """Two routes whose steps differ only in the order of the three seconds at each of their ends."""
     random, steps, features = np.random.default_rng(0), [], {}
     for number in range(24):
-        video, rows = f"v{number}", np.zeros((50, 8))
+        video, rows = f"v{number}", np.zeros((36, 8))
         for place, action in enumerate(ORDERS[number % 2]):
             scene, sign = "ABCD".index(action) // 2, 1 if action in "AC" else -1
             start, end = 12 * place + 2, 12 * place + 9

@@ -119,9 +119,8 @@ def read_benchmark(
         features = home / benchmark.per_second
     if benchmark.folds:
         split_file = home / benchmark.splits[0][0].format(fold=fold or 1)
-    if features_by_fold := bool(benchmark.features and not features and media != "videos"):
+    if benchmark.features and not features:
         features = home / benchmark.features.format(fold=fold or 1)
-        feature_rate = feature_rate or benchmark.feature_rate
     layout = find_layout(
         name, Path(folder), *(Path(path) if path else None for path in (split_file, features))
     )
@@ -129,6 +128,8 @@ def read_benchmark(
     dataset = benchmark.read(layout, **{option: options[option] for option in benchmark.options})
     video_files = match_files(layout.folder / "videos", layout.splits, VIDEO_SUFFIXES)
     kind = _choose_media(dataset, layout, video_files, media)
+    if features_by_fold := dataset.features_by_fold and kind == "features":
+        feature_rate = feature_rate or benchmark.feature_rate
 
     feature_files = layout.feature_files if kind == "features" else {}
     found, problems = Media(layout.folder, dict(feature_files or video_files)), {}

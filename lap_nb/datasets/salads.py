@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.messages import LapError
 from .benchmark import Benchmark, Layout, shipped_actions, understanding
 from ..problem.dataset import Dataset, Step, Video
 from ..video.features import read_array, read_matlab
@@ -39,12 +40,17 @@ _FEATURES = "features/50Salads/SpatialCNN_mid"
 
 def read_salads(layout: Layout) -> Dataset:
     """The labels of the fold whose split is in `layout`."""
-    folder, videos = layout.folder / _FEATURES / layout.split_files[0].parent.name, []
+    fold = layout.split_files[0].parent.name
+    published = [file for file in layout.feature_files.values() if file.suffix == ".mat"]
+    if foreign := [file for file in published if file.parent.name != fold]:
+        cause = f"is not {fold}, and another fold's network was trained on this fold's test videos"
+        raise LapError(foreign[0].parent, cause, "Leave out `features`, and each fold finds its own.")
+    folder, videos = layout.folder / _FEATURES / fold, []
     for name, split in layout.splits.items():
         path = folder / f"rgb-{name}.avi.mat"
         steps = labelled_steps(path) if path.exists() else ()
         videos.append(Video(name, "Make a salad", split, steps, group=name.partition("-")[0]))
-    return Dataset("50salads", shipped_actions("50salads"), tuple(videos))
+    return Dataset("50salads", shipped_actions("50salads"), tuple(videos), features_by_fold=bool(published))
 
 
 SALADS = Benchmark(

@@ -137,7 +137,7 @@ def _check_lengths(records: _Records) -> None:
 # %% ../../nbs/lib/foreign/00_predictions.ipynb #6a73adf8
 def _against(path: Path, records: _Records, windows: list[Window], question: str) -> None:
     """Fill in each record from its window."""
-    remedy = "Match the other code's protocol with --set short_videos=, split_file= or vocabulary=."
+    remedy = "Match the other code's protocol with --set short_videos=, fold=, split_file= or vocabulary=."
     if len(records) != len(windows) and not all("video" in record for record in records.values()):
         raise LapError(path, f"has {len(records):,} windows, and the split has {len(windows):,}", remedy)
     waiting: dict[tuple[str, object], deque[int]] = defaultdict(deque)

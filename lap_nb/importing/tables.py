@@ -62,7 +62,7 @@ _FORMS = {
     "BORIS": ("media file name|media file|observation id", "behavior", _START, _STOP),
     "CaptainCook4D": ("recording id", "description", "start time", "end time"),
 }
-_OPTIONAL = {"task": "task|task name|activity name", "split": "split|subset", "group": "group"}
+_OPTIONAL = {"task": "task|task name|activity name", "split": "split|subset"}
 
 
 def _find(wanted: str, headings: Sequence[str]) -> list[int]:

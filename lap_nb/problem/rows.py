@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..core.discriminant import Discriminant
-from .dataset import deal
 from .parts import cached_tensors
-from .training_data import TrainingData
+from .training_data import TrainingData, deal_training
 from ..video.clips import Clips
 
 # %% ../../nbs/1_problem/details/16_rows.ipynb #aac0d884
@@ -24,7 +23,7 @@ FOLDS, ENOUGH_CLIPS = 4, 3000
 
 def video_folds(data: TrainingData) -> dict[str, int]:
     """The fold of each training video, by its name."""
-    return deal(data.dataset.split("train"), data.settings.split_seed, range(FOLDS))
+    return deal_training(data.dataset, data.settings.split_seed, range(FOLDS))
 
 
 def held_out(folds: Tensor) -> Iterator[int]:

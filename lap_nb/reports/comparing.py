@@ -22,7 +22,7 @@ from ..core.messages import LapError, suggest
 from ..core.parameters import as_names
 from ..problem.scoring import LABELS, METRICS, bootstrap_interval
 from .lineup import ASKED, FLAG, line_up
-from .pools import Pool
+from .pools import Pool, fold_of
 from .tables import Estimate, Table, as_csv
 from lap_nb.reports.theme import (
     PAGE,
@@ -224,7 +224,11 @@ def _notes(columns: Columns, against: str | None) -> Iterator[str]:
     if against:
         yield f"Differences are from {against}, paired on the same windows, in the columns that have it."
     if any(len(pool.video_folds) > 1 for pool in pools):
-        yield "Folds are pooled: each video is scored by the run that held it out."
+        yield "Folds are pooled: the windows that each run held out are taken together."
+    if any(
+        0 < len(pool.video_folds) < (pool.runs[0].metrics["settings"].get("folds") or 0) for pool in pools
+    ):
+        yield "Some folds are missing, or lie in another column because their data or settings differ."
     if any(len(pool.unseen_folds) > 1 for pool in pools):
         yield "Unseen folds are pooled: each task is scored by the run that held it out."
     if any(run.metrics["uses_test_labels"] for run in runs):
@@ -232,7 +236,11 @@ def _notes(columns: Columns, against: str | None) -> Iterator[str]:
     if any(run.metrics["synthetic"] for run in runs):
         yield "Synthetic data says nothing about real videos."
     for column, rows in columns.items():
-        if len({pool.runs[0].metrics.get("data_fingerprint") for pool in rows.values()} - {None}) > 1:
+        seen = {
+            (fold_of(run), run.metrics.get("data_fingerprint")) for pool in rows.values() for run in pool.runs
+        }
+        folds = [fold for fold, digest in seen if digest]
+        if len(folds) > len({*folds}):
             yield f"The rows of {column} share their windows, but not their features or training videos."
     yield from _caveats(runs)
 

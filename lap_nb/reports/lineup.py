@@ -124,6 +124,7 @@ def _question(pool: Pool) -> str:
         f"unseen fold{'s' * (len(pool.unseen_folds) > 1)} {folds}": folds,
         f"train_videos={train_videos}": train_videos,
         f"unseen_videos={unseen_videos}": folds and unseen_videos,
+        "not every pair of folds": len(pool.folds) < len(pool.video_folds) * len(pool.unseen_folds),
         "validation": split == "val",
     }
     return ", ".join(part for part, holds in parts.items() if holds)

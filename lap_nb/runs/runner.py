@@ -9,6 +9,7 @@ __all__ = ['run_dataset', 'prepare', 'run_settings', 'load_dataset', 'run']
 import errno
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from ..problem.parts import all_parts, can_save, fit_part, restore_parts, save_p
 from ..problem.questions import conditions_of, scored_videos, shows_truth, windows_of
 from ..problem.scoring import make_records, summarise
 from ..problem.training_data import TrainingData, data_fingerprint, unsplit_fingerprint, with_validation
+from ..problem.windows import Window
 from .catalogue import Settings, method_of, observer_for, own_classes, replaced_parts, uses_labels
 from .presets import ignored_options, read_config, resolve_settings
 from .run_folder import Run
@@ -58,6 +60,15 @@ def prepare(method: Method, dataset: Dataset, settings: Settings) -> TrainingDat
     for part in reversed(all_parts(method).values()):
         part.check_data(data)
     return data
+
+
+def _check_tasks(data: TrainingData, windows: Sequence[Window]) -> None:
+    if data.settings.give_task or data.settings.question == "next":
+        untrained = {window.video.task for window in windows} - {*data.sequences(), *data.unseen_tasks}
+        if untrained and (unknown := sorted(untrained - data.written_steps().keys())):
+            cause = "is to be given, but has neither a training video nor written steps"
+            remedy = "Write its steps in procedures.md, add videos of it, or leave its videos out."
+            raise LapError(f"task {unknown[0]!r}", cause, remedy)
 
 # %% ../../nbs/lib/runs/04_runner.ipynb #cc7b34e4
 def _announce(settings: Settings, dataset: Dataset, swaps: list[str]) -> None:
@@ -112,6 +123,7 @@ def _experiment(
 ) -> None:
     windows = windows_of(scored_videos(dataset, settings), settings, settings.evaluate_on)
     data, swaps = prepare(method, dataset, settings), method.departures(dataset)
+    _check_tasks(data, windows)
     _announce(settings, dataset, swaps)
     began = time.perf_counter()
     with seeded(settings.seed, "fit"):

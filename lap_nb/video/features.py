@@ -80,7 +80,10 @@ def read_matlab(path: Path) -> dict[str, Any]:
     """The arrays of a MATLAB file, by name."""
     from scipy.io import loadmat
 
-    return {name: array for name, array in loadmat(path).items() if not name.startswith("__")}
+    try:
+        return {name: array for name, array in loadmat(path).items() if not name.startswith("__")}
+    except NotImplementedError:
+        raise LapError(path, "is in MATLAB's format 7.3", "Save it again with -v7.") from None
 
 
 def _from_pickle(path: Path, *, skim: bool) -> Any:
