@@ -119,7 +119,8 @@ def _split_problems(table: Path, rows: Sequence[Row], splits: Mapping[str, Split
     for needed in ("train", "test"):
         if needed not in splits.values():
             enough = "two groups" if any(row.group for row in rows) else "two"
-            remedy = f"Mark some videos as {needed} and supply their files. With no split column, {enough} suffice."
+            remedy = f"Mark some videos as {needed} and supply their files."
+            remedy += f" With no split column, {enough} suffice."
             yield Problem(table, 0, f"has no usable {needed} video", remedy)
     seen = {row.action for row in rows if splits.get(row.video) == "train"}
     for row in sorted(rows, key=lambda row: row.number) if seen else ():
