@@ -20,7 +20,7 @@ EXCUSED = {
     "chooses the experiment": {"dataset", "method", "horizon", "seed", "preset", "top_plans"},
     "says where and how to compute": {"cache", "device", "precision", "shards"},
     "says how the data is stored": {"data", "features", "media", "feature_rate", "feature_layout"},
-    "is for datasets that the paper lacks": {"demo_videos", "per_second", "split_seed"},
+    "is for datasets that the paper lacks": {"demo_videos", "per_second", "split_seed", "fold"},
     "is read only by a stand-in, itself a swap": {
         *("decoder", "captioner_width", "lora_rank", "captioner_frame_size"),
         *("text_pooling", "sampling_steps", "pairs", "calibrate"),
@@ -103,5 +103,8 @@ def test_very_wide_features_still_tell_classes_apart():
     looks = torch.randn(3, WIDEST + 1, generator=random)
     features = looks[labels] + 2 * torch.randn(60, WIDEST + 1, generator=random)
     discriminant = Discriminant(WIDEST + 1, 3)
-    discriminant.fit(features[:45], labels[:45])
-    assert discriminant.cosines(discriminant(features[45:])).argmax(1).tolist() == labels[45:].tolist()
+    discriminant.fit(features[:45, None], labels[:45])
+    assert (
+        discriminant.cosines(discriminant(features[45:, None])[:, 0]).argmax(1).tolist()
+        == labels[45:].tolist()
+    )

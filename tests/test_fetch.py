@@ -182,8 +182,10 @@ def test_bad_arguments(tmp_path):
 @needs_data
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_the_packaged_checksums_are_those_of_the_published_files(name, mirror, tmp_path):
+    if not (DATA / name).is_dir():
+        pytest.skip(f"needs {name} beside the other published data")
     for group in read_document(REGISTRY, "downloads")["datasets"][name]:
-        (tmp_path / group["folder"]).mkdir(exist_ok=True)
+        (tmp_path / group["folder"]).mkdir(parents=True, exist_ok=True)
         first, *others = (Path(group["folder"], file) for file in group["files"])
         mirror.files[f"/{group['source']}/{first.name}"] = (DATA / name / first).read_bytes()
         for file in others:

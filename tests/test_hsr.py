@@ -33,7 +33,7 @@ def answers(*arguments, **options):
 
 
 def batch(plans):
-    features = torch.stack([STARTS.features.mean(1), GOALS.features.mean(1)], dim=1)
+    features = torch.stack([STARTS.features, GOALS.features], dim=1)
     return features, torch.tensor([False, True]).expand(24, 2), plans, TASKS, torch.full((2, 7), 1 / 7)
 
 

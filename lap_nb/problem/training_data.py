@@ -18,7 +18,7 @@ from ..core.cache import Cache, open_cache
 from ..core.device import Hardware
 from ..core.fingerprints import fingerprint
 from ..core.messages import LapError, progress
-from .dataset import Dataset, Hand, Split, Written, deal
+from .dataset import Dataset, Hand, Split, Video, Written, deal
 from .descriptions import describe_actions
 from .observations import Glimpse, Observer
 from .questions import shows_truth, training_videos, unseen_tasks, windows_of
@@ -91,6 +91,12 @@ def unsplit_fingerprint(dataset: Dataset, settings: CommonSettings) -> str:
     return data_fingerprint(replace(dataset, videos=tuple(videos)), settings)
 
 # %% ../../nbs/1_problem/details/04_training_data.ipynb #1d06cba7
+def _step_ends(video: Video, observer: Observer) -> list[Glimpse]:
+    is_one_vector = video.step_features is not None and observer.encode
+    sides = (False,) if is_one_vector else (False, True)
+    return [Glimpse(video, step, is_goal) for step in range(len(video.steps)) for is_goal in sides]
+
+# %% ../../nbs/1_problem/details/04_training_data.ipynb #a4937b22
 @dataclass(frozen=True, eq=False)
 class TrainingData:
     """The labelled videos that a method may learn from, with the run's settings, cache and hardware."""
@@ -140,14 +146,7 @@ class TrainingData:
 
     def step_ends(self) -> list[Glimpse]:
         """Where each clip of `steps` comes from."""
-        return [
-            Glimpse(video, step, is_goal)
-            for video in self.dataset.split("train")
-            for step in range(len(video.steps))
-            for is_goal in (
-                (False, True) if video.step_features is None or not self.observer.encode else (False,)
-            )
-        ]
+        return [end for video in self.dataset.split("train") for end in _step_ends(video, self.observer)]
 
     def steps(self) -> tuple[Clips, Tensor]:
         """The start and end of every training step, with their actions. No horizon is involved."""

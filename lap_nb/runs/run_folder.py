@@ -165,7 +165,7 @@ def next_earlier(folder: Path) -> Path:
     taken = [int(path.name) for path in folder.glob("earlier/*") if path.name.isdecimal()]
     return folder / "earlier" / str(max(taken, default=0) + 1)
 
-
+# %% ../../nbs/lib/runs/02_run_folder.ipynb #922c32d6
 @dataclass(init=False, unsafe_hash=True)
 class Run:
     """A finished run in `folder`. If another takes its place, this one follows it into `earlier/`."""
