@@ -56,8 +56,9 @@ def _observed(data: TrainingData) -> dict[str, Tensor]:
     exact, features, rows, is_goal = torch.tensor([not glimpse.shift for glimpse in glimpses]), [], [], []
     for first in range(0, len(glimpses), 2048):
         clips = data.observer.observe(glimpses[first : first + 2048])
-        features.append(_rows(clips).mean(1))
-        rows.append(_rows(clips)[exact[first : first + 2048]])
+        narrowed = _rows(clips)
+        features.append(narrowed.mean(1))
+        rows.append(narrowed[exact[first : first + 2048]])
         is_goal.append(clips.is_goal)
     return {
         "features": torch.cat(features),
@@ -143,28 +144,26 @@ class MeanPrototypes(Recogniser):
     def basis(self, data: TrainingData) -> Tensor:
         return torch.zeros(len(data.dataset.actions), 0)
 
-    def _estimate(self, data: TrainingData) -> dict[str, Tensor]:
-        seen, basis = _observed(data), self.basis(data)
-        return cached_tensors(data, "centres", [seen, basis], lambda: _fitted(seen, basis))
-
-    def _shares(self, data: TrainingData) -> dict[str, Tensor]:
-        seen, basis = _observed(data), self.basis(data)
-        return cached_tensors(
-            data, "shares", [seen, basis], lambda: {"shares": _cross_validated_shares(seen, basis)}
-        )
+    def _estimate(self, data: TrainingData, basis: Tensor) -> dict[str, Tensor]:
+        """Fit to the training clips of `data`, and return those clips."""
+        seen = _observed(data)
+        self._use(cached_tensors(data, "centres", [seen, basis], lambda: _fitted(seen, basis)))
+        return seen
 
     def fit(self, data: TrainingData) -> None:
-        choosing = data.for_choosing()
-        self._use(self._estimate(choosing))
+        choosing, basis = data.for_choosing(), self.basis(data)
+        seen = self._estimate(choosing, basis)
         bar = torch.tensor(-torch.inf)
         if windows := make_windows(choosing.dataset.split("val"), 3):
             starts, goals = observe_ends(data.observer, windows[:: len(windows) // 1500 + 1])
             bar = unknown_bar(self.familiarity(starts + goals))
         if not data.dataset.split("val"):
-            self._use(self._estimate(data))
+            seen = self._estimate(data, basis)
         self.tensors["bar"] = bar
         if self.scorer.examples:
-            self.tensors |= self._shares(data)
+            self.tensors |= cached_tensors(
+                data, "shares", [seen, basis], lambda: {"shares": _cross_validated_shares(seen, basis)}
+            )
 
     def save(self, folder: Path) -> None:
         write_tensors(folder, self.tensors)
