@@ -166,7 +166,7 @@ def test_a_method_is_handed_no_test_video(tiny, tmp_path):
         "is_goal",
         "frames",
         "named",
-        "is_uncut",
+        "spacing",
     }
     assert seen["named"] is None
     assert seen["keys"] == sorted(seen["keys"]), "The windows' order would show which share a video"

@@ -259,7 +259,7 @@ def dataset_of(found: Findings, feature_layout: FeatureLayout = "time-first") ->
         )
         for name, split in sorted(found.splits.items())
     )
-    return Dataset("custom", actions, videos)
+    return Dataset("custom", actions, videos, tasks_from_labels=True)
 
 # %% ../../nbs/lib/datasets/09_custom.ipynb #b1fa7f41
 def read_custom(

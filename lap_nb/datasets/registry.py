@@ -20,7 +20,7 @@ from .readers import read_benchmark
 from ..demo.videos import demo_dataset
 from ..problem.dataset import Dataset, fold_split
 from ..problem.settings import CommonSettings
-from ..written.procedures import dataset_procedures, with_unfilmed
+from ..written.procedures import dataset_procedures, task_names, with_unfilmed
 
 # %% ../../nbs/lib/datasets/12_registry.ipynb #2ecea8cc
 @dataclass(frozen=True)
@@ -98,4 +98,6 @@ DATASETS = {
 def read_dataset(settings: CommonSettings) -> Dataset:
     """The dataset that `settings` names."""
     dataset = DATASETS[settings.dataset].read(settings)
-    return replace(dataset, find_written=partial(dataset_procedures, path=settings.data))
+    return replace(
+        dataset, find_written=partial(dataset_procedures, path=settings.data, tasks=task_names(dataset))
+    )

@@ -14,7 +14,7 @@ from typing import Any
 import ipywidgets as widgets
 from IPython.display import display
 
-from ..answering.inputs import nearest_actions
+from ..answering.wording import nearest_actions
 from ..core.device import CPU
 from ..core.messages import LapError
 from ..core.words import name_key
@@ -24,6 +24,7 @@ from .what_if import Outcome, Question, WhatIf
 from ..lap.matcher.matchers import RougeMatcher
 from ..problem.dataset import Action
 from ..problem.questions import shows_truth
+from ..problem.settings import CommonSettings
 from ..procedure.drawing import learned_graph
 from ..runs.run_folder import Run
 
@@ -80,14 +81,16 @@ class WindowChooser:
 KEEP = "keep"  # Not None, which a list takes to mean that nothing is chosen.
 
 
-def matching_actions(text: str, actions: Sequence[Mapping[str, str]]) -> list[int]:
+def matching_actions(
+    text: str, actions: Sequence[Mapping[str, str]], settings: CommonSettings | None = None
+) -> list[int]:
     """The ids of the `actions` that `text` may mean."""
     typed = [name_key(word) for word in text.split()]
     names = (name_key(f"{action['name']} {action['task']}") for action in actions)
     if found := [n for n, name in enumerate(names) if all(word in name for word in typed)]:
         return found
     known = tuple(Action(action["name"], action["task"], action["description"]) for action in actions)
-    return list(nearest_actions(text, known, list(range(len(known)))))
+    return nearest_actions(text, known, list(range(len(known))), settings)
 
 
 class EndChooser:
@@ -109,10 +112,12 @@ class EndChooser:
         self.list.options = [("(not changed)", KEEP)]
         self.list.value = KEEP
 
-    def fill(self, run: Run, truth: int, *, with_unknown: bool) -> None:
+    def fill(
+        self, run: Run, truth: int, *, with_unknown: bool, settings: CommonSettings | None = None
+    ) -> None:
         """List the actions that answer the search, and the one that is chosen."""
         chosen, labels, task = self.list.value, action_labels(run.actions), run.actions[truth]["task"]
-        found = set(matching_actions(self.search.value, run.actions))
+        found = set(matching_actions(self.search.value, run.actions, settings))
         listed = found | ({chosen} - {KEEP, -1, None})
         order = sorted(listed, key=lambda n: (n != truth, run.actions[n]["task"] != task, labels[n]))
         unknown = [("(unknown)", -1)] if with_unknown else []
@@ -265,9 +270,10 @@ def draw_plans(page: Page, what_if: WhatIf, question: Question) -> None:
         heading = "Plans, as saved" if outcome.is_saved else "Plans, with your changes"
         if not outcome.is_saved and what_if.settings.sampler == "ddpm" and "denoising" not in what_if.limits:
             heading += " (by DDIM, for speed)"
-        table = panels.plans_panel(
-            outcome.plans, record["truth"], labels, None if outcome.is_saved else record["plan"]
-        )
+        table = "".join(tag("p", note, "effect") for note in outcome.notes)
+        if outcome.plans:
+            before = None if outcome.is_saved else record["plan"]
+            table += panels.plans_panel(outcome.plans, record["truth"], labels, before)
         lengths = ", ".join(f"{count} steps {share:.0%}" for count, share in sorted(outcome.lengths.items()))
         page.write(
             "plans", tag("h4", heading) + table + tag("p", lengths, "quiet") * (len(outcome.lengths) > 1)

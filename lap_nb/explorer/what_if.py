@@ -14,15 +14,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..answering.loading import load_method
+from ..answering.loading import load_method, seen_tasks
+from ..answering.verdicts import judge, next_plans, remarks
 from ..core.cache import SEAL
 from ..core.messages import LapError
 from .footage import Footage
 from ..problem.asking import Case, Controls, ask_next, observe_so_far
 from ..problem.method import Method
 from ..problem.observations import Observer
-from ..problem.prediction import Captions
-from ..problem.questions import LENGTHS
+from ..problem.prediction import Captions, Prediction
+from ..problem.questions import LENGTHS, shows_truth
+from ..problem.task_plans import Lengths
 from ..problem.training_data import observe_ends
 from ..runs.catalogue import method_of, observer_for
 from ..runs.presets import stored_settings
@@ -72,10 +74,11 @@ class Outcome:
     is_saved: bool
     done: list[int] = field(default_factory=list)
     lengths: dict[int, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # Why there is no plan, or what is unusual.
 
     @property
     def best(self) -> tuple[int, ...]:
-        return next(iter(self.plans))
+        return next(iter(self.plans), ())
 
 
 def _ends_of(plan: Sequence[int]) -> Ends:
@@ -96,22 +99,34 @@ def saved_captions(run: Run, window: int) -> Captions:
     return Captions([clip["texts"] for clip in clips], nll)
 
 # %% ../../nbs/lib/explorer/01_what_if.ipynb #b18ebd56
-def _ask_again(what_if: "WhatIf", case: Case, question: Question) -> Outcome:
-    record, horizon = what_if.run.predictions[question.window], question.horizon
-    if question.asks == "next":
-        window = what_if.footage.window(question.window)
-        if window.first_step < 1:
-            raise LapError("this window", "starts its video, so nothing is done yet", "Press Next.")
-        steps = horizon if isinstance(horizon, int) else len(window.steps)
-        found = ask_next(
-            what_if.method, observe_so_far(what_if.observer(), [window]), steps, [window.video.task]
-        )
-    else:
-        tasks = [record["task"]] if what_if.settings.give_task else None
-        found = what_if.controls.ask(case, horizon if isinstance(horizon, int) else LENGTHS, tasks)
-    plans = found.proposals.ranked(0)
-    read = _ends_of(next(iter(plans))) if found.ends is None else tuple(found.ends[0].tolist())
-    return Outcome(read, plans, False, (found.done or [[]])[0], (found.lengths or [{}])[0])
+def _ask_next(what_if: "WhatIf", question: Question) -> Outcome:
+    window, history = what_if.footage.window(question.window), what_if.settings.history
+    if window.first_step < 1:
+        raise LapError("this window", "starts its video, so nothing is done yet", "Press Next.")
+    steps = question.horizon if isinstance(question.horizon, int) else len(window.steps)
+    so_far, task = observe_so_far(what_if.observer(), [window], history), window.video.task
+    found = ask_next(what_if.method, so_far, steps, [task], segmented=history == "steps")
+    plans, done, seen = next_plans(found), (found.done or [[]])[0], seen_tasks(what_if.run).get(task)
+    notes = remarks(seen, done, [action["name"] for action in what_if.run.actions]) if seen else []
+    return Outcome(_ends_of(next(iter(plans))), plans, False, done, notes=notes)
+
+
+def _ask_between(what_if: "WhatIf", case: Case, question: Question) -> Outcome:
+    settings, record = what_if.settings, what_if.run.predictions[question.window]
+    any_length = LENGTHS if settings.question == "length" else None
+    horizon = question.horizon if isinstance(question.horizon, int) else any_length
+    swapped = Case(case.ends[::-1], case.overrides[::-1], case.captions, lambda: case.clips()[::-1])
+
+    def ask(length: Lengths, task: str | None, is_swapped: bool) -> Prediction:
+        if what_if.controls.samplers:  # A diffusion model, which plans again with a quick sampler.
+            return Prediction(what_if.controls.plan(case), torch.tensor([case.ends]))
+        return what_if.controls.ask(swapped if is_swapped else case, length, None if task is None else [task])
+
+    named = case.ends if shows_truth(settings) else case.chosen[0].tolist()
+    task = record["task"] if settings.give_task else None
+    verdict = judge(ask, seen_tasks(what_if.run), named, horizon, task)
+    lengths = (verdict.prediction.lengths or [{}])[0] if verdict.plans else {}
+    return Outcome(tuple(verdict.ends), verdict.plans, False, lengths=lengths, notes=verdict.notes)
 
 # %% ../../nbs/lib/explorer/01_what_if.ipynb #0251dd59
 class WhatIf:
@@ -147,8 +162,10 @@ class WhatIf:
             clips=lambda: observe_ends(self.observer(), [self.footage.window(window)]),
         )
 
-    def _plan(self, window: int, ends: Ends, overrides: Overrides) -> dict[tuple[int, ...], float]:
-        return self.controls.plan(self._case(window, ends, overrides)).ranked(0)
+    def _plan(self, question: Question, ends: Ends) -> Outcome:
+        if question.asks == "next":
+            return _ask_next(self, question)
+        return _ask_between(self, self._case(question.window, ends, question.overrides), question)
 
     def _denoise(self, window: int, ends: Ends, overrides: Overrides, sampler: str, best: Ends) -> Tensor:
         return self.controls.trajectory(self._case(window, ends, overrides), sampler, best)
@@ -165,12 +182,11 @@ class WhatIf:
         asks, horizon = question.asks or self.asks, question.horizon or self.horizon
         if (asks, horizon, ends, question.overrides) == (self.asks, self.horizon, saved.ends, (None, None)):
             return saved
-        if (asks, horizon) == ("ends", self.settings.horizon) and not self.settings.give_task:
-            return Outcome(ends, self._plans(question.window, ends, question.overrides), is_saved=False)
-        question = replace(question, asks=asks, horizon=horizon)  # type: ignore[arg-type]
-        return _ask_again(self, self._case(question.window, ends, question.overrides), question)
+        return self._plans(replace(question, asks=asks, horizon=horizon, threshold=None), ends)  # type: ignore[arg-type]
 
     def trajectory(self, question: Question, sampler: str) -> Tensor:
         """The denoiser's guesses (steps, horizon, actions) under `question`'s changes."""
         outcome = self.outcome(question)
+        if not outcome.plans:
+            raise LapError("this question", "has no plan", "Change it, or press Reset.")
         return self._guesses(question.window, outcome.ends, question.overrides, sampler, outcome.best)

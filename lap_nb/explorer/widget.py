@@ -140,9 +140,8 @@ class Explorer(Page):
             self.write("error", "")
             with self.failing_into("error"):
                 for side, end in enumerate(self._ends):
-                    end.fill(
-                        run, run.predictions[self.window.value]["truth"][-side], with_unknown=with_unknown
-                    )
+                    truth = run.predictions[self.window.value]["truth"][-side]
+                    end.fill(run, truth, with_unknown=with_unknown, settings=self.what_if.controls.settings)
 
     def _asked(self) -> Question:
         threshold = None if self.threshold.disabled else self.threshold.value

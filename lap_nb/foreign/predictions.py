@@ -164,7 +164,7 @@ def _against(path: Path, records: _Records, windows: list[Window], question: str
 # %% ../../nbs/lib/foreign/00_predictions.ipynb #3d0a3fd0
 _PROTOCOL = {"dataset", "horizon", "evaluate_on", "question", "give_task", "short_videos", "vocabulary",
              "split_file", "split_seed", "folds", "fold", "unseen_fold", "unseen_videos",
-             "train_videos"}  # fmt: skip
+             "train_videos", "history"}  # fmt: skip
 
 
 def _save(folder: Path, metrics: dict[str, Any], records: list[Record], dataset: Dataset | None) -> None:

@@ -107,7 +107,7 @@ class LapControls(DiffusionControls):
         planner, ends = self.load().planner, torch.tensor([case.ends])
         return planner.diffusion, planner.embeddings[ends[0]], planner.fixed(ends, self._is_sure(case)), None
 
-    def ask(self, case: Case, horizon: int | range, tasks: Sequence[str] | None = None) -> Prediction:
+    def ask(self, case: Case, horizon: int | range | None, tasks: Sequence[str] | None = None) -> Prediction:
         if self.sums:
             return super().ask(case, horizon, tasks)
         found = Recognition(torch.tensor(case.ends), torch.ones(2))

@@ -20,7 +20,8 @@ from ..problem.settings import CommonSettings
 # %% ../../nbs/2_lap/details/01_paper.ipynb #84d48d48
 _PAPER_DEFAULTS: dict[str, dict[str, Any]] = {
     "protocol": {
-        "question": "ends", "give_task": False, "unseen_fold": None, "unseen_videos": 0, "train_videos": None,
+        "question": "ends", "history": "steps", "give_task": False, "unseen_fold": None, "unseen_videos": 0,
+        "train_videos": None,
         "evaluate_on": "test", "vocabulary": 105, "split_file": None, "short_videos": "pad",
         "observation": "kepp", "folds": None,
     },

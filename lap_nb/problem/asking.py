@@ -18,7 +18,7 @@ from torch import Tensor
 from ..core.device import seeded
 from ..core.training import memory_advice
 from .observations import Glimpse, Observer
-from .prediction import Captions, Prediction, Proposals, as_prediction
+from .prediction import Captions, Prediction, Proposals, as_prediction, keeping_ends
 from .questions import LENGTHS, make_questions, shows_truth
 from .settings import CommonSettings
 from .training_data import TrainingData, observe_ends
@@ -43,13 +43,15 @@ def ask_between(
         answer = method.plan_any(starts, goals, horizon=horizon, tasks=tasks)
     steps = horizon if isinstance(horizon, int) else None
     source = f"method {method.settings.method!r}"
-    return as_prediction(answer, source, len(starts), steps, len(method.descriptions))
+    prediction = as_prediction(answer, source, len(starts), steps, len(method.descriptions))
+    return keeping_ends(prediction, torch.stack([starts.names, goals.names], 1))
 
 
 def ask_next(
-    method: Any, so_far: Sequence[Clips], horizon: int, tasks: Sequence[str] | None, **uncut: bool
+    method: Any, so_far: Sequence[Clips], horizon: int, tasks: Sequence[str] | None, *, segmented: bool
 ) -> Prediction:
     """The method's next `horizon` steps after each of `so_far`. An uncut video has `segmented=False`."""
+    uncut = {} if segmented else {"segmented": False}  # A method need not take what it is never given.
     answer = method.plan_next(so_far, horizon=horizon, tasks=tasks, **uncut)
     source = f"method {method.settings.method!r}"
     return as_prediction(answer, source, len(so_far), horizon, len(method.descriptions))
@@ -101,7 +103,7 @@ class Controls:
         """What scores the method's captions against the descriptions, if that is not ROUGE."""
         return None
 
-    def ask(self, case: Case, horizon: int | range, tasks: Sequence[str] | None = None) -> Prediction:
+    def ask(self, case: Case, horizon: int | range | None, tasks: Sequence[str] | None = None) -> Prediction:
         """The method's answer for one changed window."""
         ends = torch.tensor([case.ends])
         if shows_truth(self.settings):  # No picture is needed, and so neither is the data.
@@ -120,9 +122,16 @@ class Controls:
         raise NotImplementedError
 
 # %% ../../nbs/1_problem/details/08_asking.ipynb #7e5dc7f5
-def observe_so_far(observer: Observer, windows: Sequence[Window]) -> list[Clips]:
-    """For each window, a clip of every step before it."""
+def _cut(window: Window) -> float:
+    return min(window.span[0], max(step.end for step in window.video.steps[: window.first_step]))
+
+
+def observe_so_far(observer: Observer, windows: Sequence[Window], history: str) -> list[Clips]:
+    """For each window, a clip of every step before it or, for an `uncut` history, the video until then."""
     videos = {window.video.name: window.video for window in windows}
+    if history == "uncut":
+        recordings = {name: observer.observe_uncut(video) for name, video in videos.items()}
+        return [recordings[window.video.name].until(_cut(window)) for window in windows]
     shown = {name: max(w.first_step for w in windows if w.video.name == name) for name in videos}
     clips = observer.observe(
         [Glimpse(videos[name], step, False) for name in videos for step in range(shown[name])]
@@ -135,7 +144,7 @@ def _answer(method: Any, given: Sequence[Clips], windows: Sequence[Window]) -> P
     settings = method.settings
     tasks = [window.video.task for window in windows]
     if settings.question == "next":
-        return ask_next(method, given, settings.horizon, tasks)
+        return ask_next(method, given, settings.horizon, tasks, segmented=settings.history == "steps")
     labels = torch.tensor([(window.actions[0], window.actions[-1]) for window in windows])
     horizon = LENGTHS if settings.question == "length" else settings.horizon
     return ask_between(method, given[0], given[1], horizon, tasks if settings.give_task else None, labels)
@@ -145,8 +154,8 @@ def ask(method: Any, observer: Observer, windows: Sequence[Window]) -> tuple[Pre
     """The method's checked answers for `windows`, and the shape of one clip's features."""
     settings, count = method.settings, len(windows)
     if settings.question == "next":
-        so_far = observe_so_far(observer, windows)
-        keys = [clips.keys() for clips in so_far]
+        so_far = observe_so_far(observer, windows, settings.history)
+        keys = [(clips[-1:] if clips.spacing else clips).keys() for clips in so_far]
     else:
         ends = observe_ends(observer, windows)
         keys = [list(pair) for pair in zip(*(clips.keys() for clips in ends), strict=True)]

@@ -109,6 +109,7 @@ class Dataset:
     notes: dict[str, Any] = field(default_factory=dict)
     find_written: Callable[["Dataset"], dict[str, Written]] | None = field(default=None, compare=False)
     features_by_fold: bool = False  # Whether each fold has its own, from a network that saw its labels.
+    tasks_from_labels: bool = False  # Whether an action's task was read from the videos, test videos too.
 
     @property
     def has_pictures(self) -> bool:

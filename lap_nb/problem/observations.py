@@ -118,5 +118,11 @@ class Observer:
         return InputReader(self.encoding, self.cache, rows, width * self.encode, is_goal).read(source)
 
     def observe_whole(self, source: Source, *, rows: int, width: int) -> Clips:
-        """The same for an uncut video or its features: a clip for every three seconds."""
+        """The same for an uncut video or its features: clips all along it, unless it is only one long."""
         return InputReader(self.encoding, self.cache, rows, width * self.encode, whole=True).read(source)
+
+    def observe_uncut(self, video: Video) -> Clips:
+        """Clips all along a video of the dataset."""
+        _, rows, width = self.observe([Glimpse(video, 0, False)]).features.shape
+        source = video.features() if video.feature_file and self.encode else _video_file(video)
+        return self.observe_whole(source, rows=rows, width=width)

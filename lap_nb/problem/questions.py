@@ -74,8 +74,10 @@ def shows_truth(settings: CommonSettings) -> bool:
 
 def conditions_of(settings: CommonSettings) -> list[str]:
     """How the settings' question differs from the papers' one."""
+    is_uncut = settings.history == "uncut"
     conditions = {
-        "next steps, with the task and step boundaries given": settings.question == "next",
+        "next steps, with the task and step boundaries given": settings.question == "next" and not is_uncut,
+        "next steps from an uncut video, with the task given": is_uncut,
         "task given": settings.give_task and settings.question != "next",
         "true actions given": shows_truth(settings),
         f"unseen tasks of fold {settings.unseen_fold}": settings.unseen_fold is not None,

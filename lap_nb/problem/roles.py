@@ -48,6 +48,10 @@ class Recogniser(Part):
         """A further score (windows, pairs) for both clips together, under each `first` and `last` action."""
         return torch.zeros(len(starts), len(first))
 
+    def second_scores(self, recording: Clips) -> Tensor | None:
+        """Scores (clips, actions + 1) along an uncut recording, the last for a pause. None uses `scores`."""
+        return None
+
     def recognise(self, clips: Clips) -> Recognition:
         """One action for each clip."""
         confidence, actions = evidence(self, clips).softmax(1).max(1)
@@ -109,7 +113,7 @@ class Planner(Part):
         return False
 
     def grows_plans(self, task: str) -> bool:
-        """Whether plans between two ends come from `next_scores`. If not, training windows are counted."""
+        """Whether plans between two ends come from `next_scores`. If not, they are counted or written."""
         return True
 
     def propose(self, ends: Tensor, is_sure: Tensor) -> Proposals | Tensor:

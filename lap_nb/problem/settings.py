@@ -77,6 +77,9 @@ class _Question(Options):
     question: Literal["ends", "length", "next"] = Field(
         "ends", description="What is given and what is wanted."
     )
+    history: Literal["steps", "uncut"] = Field(
+        "steps", description="For `question=next`: a clip of each step so far, or the uncut video."
+    )
     give_task: bool = Field(False, description="Tell the method each window's task.")
     unseen_fold: int | None = Field(
         None, ge=0, le=3, description="Score every fourth task, with no video of it in training."

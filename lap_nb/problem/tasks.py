@@ -8,11 +8,12 @@ __all__ = ['PAD', 'random_orders', 'Task', 'gather_tasks', 'write_tasks', 'read_
 
 # %% ../../nbs/1_problem/details/10_tasks.ipynb #e55be6e2
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import compress, pairwise, product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,11 +52,51 @@ class Task:
     @cached_property
     def ids(self) -> Tensor:
         """The action id of each of the task's own symbols; the boundary's is `END`."""
-        return torch.tensor([*sorted({*self.steps}.union(*self.videos)), END])
+        return torch.tensor([*sorted(self.actions), END])
+
+    @cached_property
+    def place_orders(self) -> Tensor:
+        """Orders (orders, steps) that the graph allows, as positions in `steps`."""
+        return torch.tensor(random_orders(range(len(self.steps)), self.edges, 256))
 
     @cached_property
     def orders(self) -> list[list[int]]:
-        return random_orders(self.steps, self.edges, 256) if self.steps else []
+        return torch.tensor(self.steps)[self.place_orders].tolist() if self.steps else []
+
+    @cached_property
+    def before(self) -> Tensor:
+        """Whether a path of edges leads from one written step to another, of shape (steps, steps)."""
+        paths = torch.zeros(len(self.steps), len(self.steps))
+        for earlier, later in self.edges:
+            paths[earlier, later] = 1
+        for _ in range(len(self.steps).bit_length()):  # Each round doubles the length of the paths.
+            paths = (paths + paths @ paths).clamp(max=1)
+        return paths.bool()
+
+    @property
+    def longest(self) -> int:
+        """The most steps that it has been seen or written with."""
+        return max(map(len, [self.steps, *self.videos]))
+
+    @cached_property
+    def actions(self) -> set[int]:
+        return {*self.steps}.union(*self.videos)
+
+    def _places(self, action: int) -> list[int]:
+        return [place for place, step in enumerate(self.steps) if step == action]
+
+    def may_precede(self, first: int, last: int) -> bool:
+        """Whether some video has `first` at some time before `last`, or the graph allows that."""
+        places = product(self._places(first), self._places(last))
+        return any(p != q and not self.before[q, p] for p, q in places) or any(
+            first in video and last in video[video.index(first) + 1 :] for video in self.videos
+        )
+
+    def needed_for(self, action: int) -> set[int]:
+        """The actions that come before `action` in every video and by the graph."""
+        earlier = [{*video[: video.index(action)]} for video in self.videos if action in video]
+        earlier += [{*compress(self.steps, self.before[:, place].tolist())} for place in self._places(action)]
+        return set.intersection(*earlier) if earlier else set()
 
     def transitions(self) -> dict[tuple[int, int], float]:
         """How often in a video each action follows another; `END` stands at both ends."""
@@ -72,17 +113,19 @@ def gather_tasks(data: TrainingData) -> dict[str, Task]:
             tasks[name] = Task(videos.get(name, []), written[name].actions, written[name].edges)
         elif name in videos:
             tasks[name] = Task(videos[name])
-        elif steps := [number for number, action in enumerate(data.dataset.actions) if action.task == name]:
+        elif steps := (data.unseen_actions or {})[name]:
             tasks[name] = Task((), steps)
         else:
-            cause = "has no training video, no written procedure and no action of its own"
-            raise LapError(f"task {name!r}", cause, "Write its steps down, or choose another unseen_fold.")
+            cause = "is known only from videos that are not for training, and has no written steps"
+            raise LapError(
+                f"task {name!r}", cause, "Write them in procedures.md, or choose another unseen_fold."
+            )
     return tasks
 
 
-def write_tasks(folder: Path, tasks: Mapping[str, Task], asked: Collection[str]) -> None:
-    """Store `tasks` in `folder`, with the names of the only ones that will be `asked` about, if any."""
-    write_part(folder, {"asked": asked, "tasks": {name: asdict(task) for name, task in tasks.items()}})
+def write_tasks(folder: Path, tasks: Mapping[str, Task], **more: Any) -> None:
+    """Store `tasks` in `folder`, with whatever `more` is known of them."""
+    write_part(folder, {"tasks": {name: asdict(task) for name, task in tasks.items()}, **more})
 
 
 def read_tasks(folder: Path) -> dict[str, Task]:

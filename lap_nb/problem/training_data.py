@@ -97,6 +97,25 @@ def _step_ends(video: Video, observer: Observer) -> list[Glimpse]:
     return [Glimpse(video, step, is_goal) for step in range(len(video.steps)) for is_goal in sides]
 
 # %% ../../nbs/1_problem/details/04_training_data.ipynb #a4937b22
+def _without_test_labels(dataset: Dataset) -> Dataset:
+    if not dataset.tasks_from_labels:
+        return dataset
+    used_in: list[set[str]] = [set() for _ in dataset.actions]
+    for video in dataset.split("train"):
+        for step in video.steps:
+            used_in[step.action].add(video.task)
+    actions = tuple(
+        replace(action, task=min(tasks) if len(tasks) == 1 else "")
+        for action, tasks in zip(dataset.actions, used_in, strict=True)
+    )
+    return replace(dataset, actions=actions, tasks_from_labels=False)
+
+
+def _actions_of(dataset: Dataset, task: str) -> list[int]:
+    filmed = {step.action for video in dataset.split("train") if video.task == task for step in video.steps}
+    return sorted(filmed | {number for number, action in enumerate(dataset.actions) if action.task == task})
+
+# %% ../../nbs/1_problem/details/04_training_data.ipynb #f5e4791d
 @dataclass(frozen=True, eq=False)
 class TrainingData:
     """The labelled videos that a method may learn from, with the run's settings, cache and hardware."""
@@ -104,14 +123,21 @@ class TrainingData:
     dataset: Dataset
     settings: CommonSettings
     observer: Observer
-    unseen_tasks: tuple[str, ...] = ()  # Those that will be asked about, and whose videos are held out.
+    unseen_actions: dict[str, list[int]] | None = None  # Those of each task whose videos are held out.
     recognised_ends: Tensor | None = None  # Of each window, for a planner that asks to train on them.
 
     def __post_init__(self) -> None:
-        unseen = self.unseen_tasks or unseen_tasks(self.dataset, self.settings)
-        videos = training_videos(self.dataset, self.settings, unseen)
-        object.__setattr__(self, "unseen_tasks", unseen)
-        object.__setattr__(self, "dataset", replace(self.dataset, videos=videos, notes={}))
+        dataset = _without_test_labels(self.dataset)
+        if self.unseen_actions is None:
+            actions = {task: _actions_of(dataset, task) for task in unseen_tasks(dataset, self.settings)}
+            object.__setattr__(self, "unseen_actions", actions)
+        videos = training_videos(dataset, self.settings, self.unseen_tasks)
+        object.__setattr__(self, "dataset", replace(dataset, videos=videos, notes={}))
+
+    @property
+    def unseen_tasks(self) -> tuple[str, ...]:
+        """The tasks that will be asked about, and whose videos are held out."""
+        return tuple(self.unseen_actions or ())
 
     @property
     def cache(self) -> Cache:

@@ -22,7 +22,8 @@ from ..problem.settings import CommonSettings, Options
 from ..problem.table_search import TableSearch
 from ..problem.tasks import Task, gather_tasks, padded, read_tasks
 from ..problem.training_data import TrainingData
-from .model import fit_network, make_network, teaches
+from .model import fit_network, make_network
+from .neighbourhoods import LargeTask
 from .task import TaskModel
 
 
@@ -39,7 +40,8 @@ class ProcedurePlanner(Planner):
     def use(self, tasks: Mapping[str, Task], weights: Mapping[str, Tensor] | None = None) -> None:
         """Get ready to plan `tasks`, by counting or with the network that has these `weights`."""
         self.models = {name: TaskModel(task.videos, task.steps, task.edges) for name, task in tasks.items()}
-        self.reads = any(task.steps and teaches(task) for task in self.models.values())
+        self.large = {name: LargeTask(model) for name, model in self.models.items() if not model.is_small}
+        self.reads = any(task.steps and task.videos for task in tasks.values())
         self.network = None
         if weights:
             self.network = make_network()
@@ -67,7 +69,7 @@ class ProcedurePlanner(Planner):
 
     def grows_plans(self, task: str) -> bool:
         model = self.models[task]
-        return self.network is not None and model.is_small and bool(model.videos or self.reads)
+        return self.network is not None and bool(model.videos or (self.reads and model.is_small))
 
     def next_scores(self, histories: list[list[int]], task: str) -> Tensor:
         model = self.models[task]
@@ -75,7 +77,10 @@ class ProcedurePlanner(Planner):
         symbols = {action: symbol for symbol, action in enumerate(ids)}
         rows = padded([[symbols[action] for action in history] for history in histories])
         scores = torch.full((len(histories), len(self.descriptions) + 1), -torch.inf)
-        scores[:, ids] = model.next_step(rows, self.network if self.grows_plans(task) else None).log()
+        if self.network and self.grows_plans(task):
+            scores[:, ids] = self.large.get(task, model).next_step(rows, self.network).log()
+        else:
+            scores[:, ids] = model.next_step(rows, None).log()
         return scores
 
 

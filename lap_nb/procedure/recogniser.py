@@ -24,6 +24,7 @@ from ..problem.training_data import TrainingData, observe_ends
 from ..problem.windows import make_windows
 from .examples import Examples, fit_examples, fit_shares
 from .prototypes import description_basis, fit_prototypes
+from .seconds import fit_seconds, labelled_seconds, narrowed, score_seconds
 from ..video.clips import Clips
 
 # %% ../../nbs/4_procedure/details/01_recogniser.ipynb #190855e6
@@ -42,10 +43,6 @@ def training_glimpses(video: Video) -> list[Glimpse]:
     ]
 
 # %% ../../nbs/4_procedure/details/01_recogniser.ipynb #ca67130a
-def _rows(clips: Clips) -> Tensor:
-    return functional.adaptive_avg_pool1d(clips.features, min(1024, clips.features.shape[2]))
-
-
 def _observed(data: TrainingData) -> dict[str, Tensor]:
     """The training clips' `features` and labels, and the `rows` of those that are `exact` ends."""
     videos, folds = [video for video in data.dataset.split("train") if video.steps], video_folds(data)
@@ -56,9 +53,9 @@ def _observed(data: TrainingData) -> dict[str, Tensor]:
     exact, features, rows, is_goal = torch.tensor([not glimpse.shift for glimpse in glimpses]), [], [], []
     for first in range(0, len(glimpses), 2048):
         clips = data.observer.observe(glimpses[first : first + 2048])
-        narrowed = _rows(clips)
-        features.append(narrowed.mean(1))
-        rows.append(narrowed[exact[first : first + 2048]])
+        narrow = narrowed(clips.features)
+        features.append(narrow.mean(1))
+        rows.append(narrow[exact[first : first + 2048]])
         is_goal.append(clips.is_goal)
     return {
         "features": torch.cat(features),
@@ -100,7 +97,7 @@ class Scorer:
 
     def whitened(self, clips: Clips, name: str) -> Tensor:
         """The mean of each clip's rows, whitened `across` or `within` videos."""
-        unit = functional.normalize(_rows(clips).mean(1) * self.tensors["varies"])
+        unit = functional.normalize(narrowed(clips.features).mean(1) * self.tensors["varies"])
         return (unit - self.tensors["centre"]) @ self.tensors[name]
 
     def by_prototypes(self, clips: Clips) -> Tensor:
@@ -110,7 +107,7 @@ class Scorer:
     def by_both(self, clips: Clips) -> Tensor:
         """The scores (clips, actions, 2) of the prototypes and of the examples."""
         assert self.examples
-        rows = functional.normalize(_rows(clips) * self.tensors["varies"], dim=2)
+        rows = functional.normalize(narrowed(clips.features) * self.tensors["varies"], dim=2)
         scores = torch.cat([self.examples.scores(some) for some in rows.split(2048)])
         by_examples = torch.where(clips.is_goal[:, None], scores[:, 1::2], scores[:, ::2])
         return torch.stack([self.by_prototypes(clips), by_examples], 2)
@@ -136,10 +133,30 @@ def unknown_bar(familiarity: Tensor) -> Tensor:
     return low - (typical - low) / 2 - 0.1
 
 # %% ../../nbs/4_procedure/details/01_recogniser.ipynb #733cfacf
+def _fitted_seconds(data: TrainingData, basis: Tensor) -> dict[str, Tensor]:
+    labelled, least_change = labelled_seconds(data)
+    actions = [step.action for video in data.dataset.split("train") for step in video.steps]
+    steps = torch.tensor(actions).bincount(minlength=len(basis)).float()
+    fitted = cached_tensors(
+        data, "seconds", [labelled, steps, basis], lambda: fit_seconds(labelled, steps, basis)
+    )
+    return fitted | {"least change": least_change}
+
+
+def _second_scores(recogniser: Recogniser, tensors: Mapping[str, Tensor], rows: Tensor) -> Tensor:
+    scores, is_still = score_seconds(rows, tensors)
+    smooth = functional.avg_pool1d(rows.T, 3, stride=1, padding=1, count_include_pad=False).T
+    is_unknown = recogniser.is_unknown(Clips(smooth[:, None], torch.zeros_like(is_still)))
+    is_unknown &= recogniser.is_unknown(Clips(rows[:, None], torch.zeros_like(is_still)))
+    scores[is_still | is_unknown, :-1] = IMPOSSIBLE
+    return scores
+
+# %% ../../nbs/4_procedure/details/01_recogniser.ipynb #069ec3d5
 class MeanPrototypes(Recogniser):
     """Each action's mean clip, shrunk towards the mean of all."""
 
     saved_in = "centres"
+    seconds: dict[str, Tensor] | None = None
 
     def basis(self, data: TrainingData) -> Tensor:
         return torch.zeros(len(data.dataset.actions), 0)
@@ -164,12 +181,17 @@ class MeanPrototypes(Recogniser):
             self.tensors |= cached_tensors(
                 data, "shares", [seen, basis], lambda: {"shares": _cross_validated_shares(seen, basis)}
             )
+        if data.dataset.videos[0].step_features is None:
+            self.seconds = _fitted_seconds(data, basis)
 
     def save(self, folder: Path) -> None:
         write_tensors(folder, self.tensors)
+        if self.seconds:
+            write_tensors(folder / "seconds", self.seconds)
 
     def restore(self, folder: Path) -> None:
         self._use(read_tensors(folder))
+        self.seconds = read_tensors(folder / "seconds") if (folder / "seconds").is_dir() else None
         if (
             "bar" not in self.tensors
         ):  # Up to version 2 of the run format, the method kept it, if anything did.
@@ -182,10 +204,13 @@ class MeanPrototypes(Recogniser):
         self._lengths = lru_cache(maxsize=1)(self._pair_lengths)  # The same pairs come back for each batch.
 
     def scores(self, clips: Clips) -> Tensor:
-        if not self.scorer.examples or clips.is_uncut:
+        if not self.scorer.examples:
             return self.scorer.by_prototypes(clips)
         both, is_still = self.scorer.by_both(clips), (clips.features.diff(dim=1) == 0).flatten(1).all(1)
         return torch.where(is_still[:, None], both[..., 0], both @ self.tensors["shares"])
+
+    def second_scores(self, recording: Clips) -> Tensor | None:
+        return _second_scores(self, self.seconds, recording.features[:, 0]) if self.seconds else None
 
     def familiarity(self, clips: Clips) -> Tensor:
         """A number for each clip that falls with its distance from the nearest prototype."""

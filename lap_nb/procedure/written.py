@@ -53,8 +53,8 @@ class Untrained(Procedure):
     def __init__(self, settings: CommonSettings, hardware: Hardware, procedures: Sequence[Written]) -> None:
         self.procedures, self.steps = number_steps(procedures)
         self.descriptions = [step.name for step in self.steps]
-        tasks = {one.task: Task((), one.actions, one.edges) for one in self.procedures}
-        search = counting_search(tasks, len(self.steps))
+        self.tasks = {one.task: Task((), one.actions, one.edges) for one in self.procedures}
+        search = counting_search(self.tasks, len(self.steps))
         search.midway, search.surprise, search.keep = 0.9, 0.3, settings.top_plans
         search.calibration["weights"] = torch.tensor([50.0, 0.0])
         recogniser = ImageText(settings, hardware, self.descriptions)

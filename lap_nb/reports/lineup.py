@@ -113,13 +113,15 @@ def _question(pool: Pool) -> str:
     dataset, horizon, question, give_task, train_videos, unseen_videos, split = (
         _setting(run, name) for name in ASKED
     )
+    is_uncut = _setting(run, "history") == "uncut"
     folds = "+".join(map(str, pool.unseen_folds))
     parts = {
         f"{dataset}{' (synthetic)' * run.metrics['synthetic']}": True,
         pool.fold_label: pool.video_folds,
         f"T={horizon}": question != "length",
         "length not given": question == "length",
-        "next steps, given the task and step boundaries": question == "next",
+        "next steps, given the task and step boundaries": question == "next" and not is_uncut,
+        "next steps from an uncut video, given the task": is_uncut,
         "task given": give_task and question != "next",
         f"unseen fold{'s' * (len(pool.unseen_folds) > 1)} {folds}": folds,
         f"train_videos={train_videos}": train_videos,
@@ -153,7 +155,7 @@ _DIGESTS = ("code", "data digest", "release", "files digest")
 
 def _varied(everyone: Sequence[Traits], method: str) -> list[str]:
     own = [traits for traits in everyone if traits["method"] == method]
-    apart = {*ASKED, *_WINDOWS, *_DIGESTS, "uses_test_labels"}
+    apart = {*ASKED, "history", *_WINDOWS, *_DIGESTS, "uses_test_labels"}
     options = [name for traits in own for name in traits if name not in apart]
     varied = []
     for group in _grouped(everyone, lambda traits: traits["dataset"]):

@@ -106,6 +106,9 @@ def _check_question(settings: Settings) -> None:
             f"Give 1 to {settings.folds}." if settings.folds else "Say how many there are, as in folds=5."
         )
         raise LapError("setting 'fold'", f"cannot be {settings.fold}", remedy)
+    if settings.history == "uncut" and (settings.question != "next" or shows_truth(settings)):
+        remedy = "Set question=next, with a recogniser that looks at the video."
+        raise LapError("setting 'history'", "cannot be 'uncut' for this question", remedy)
     if settings.horizon < 2 and settings.question != "next":
         raise LapError("setting 'horizon'", "cannot be 1, as a plan has a start and a goal", "Use 2 or more.")
 

@@ -26,6 +26,7 @@ from ..problem.method import Method
 from ..problem.parts import all_parts, can_save, fit_part, restore_parts, save_parts, used_options
 from ..problem.questions import conditions_of, scored_videos, shows_truth, windows_of
 from ..problem.scoring import make_records, summarise
+from ..problem.tasks import Task, write_tasks
 from ..problem.training_data import TrainingData, data_fingerprint, unsplit_fingerprint, with_validation
 from ..problem.windows import Window
 from .catalogue import Settings, method_of, observer_for, own_classes, replaced_parts, uses_labels
@@ -55,6 +56,9 @@ def prepare(method: Method, dataset: Dataset, settings: Settings) -> TrainingDat
         cause = f"has labels but no features or videos, which {settings.method} needs"
         remedy = "Add them as docs/data.md says, or use --method lap-oracle or --set recogniser=truth."
         raise LapError(settings.data, cause, remedy)
+    if settings.history == "uncut" and dataset.videos[0].step_features is not None:
+        cause = "has one vector for each step, and so no uncut video"
+        raise LapError(settings.data, cause, "Set per_second=true, or history=steps.")
     data = TrainingData(dataset, settings, observer_for(settings, method.hardware))
     _ = data.windows(), data.descriptions
     for part in reversed(all_parts(method).values()):
@@ -107,6 +111,10 @@ def _read_back(method: Method, data: TrainingData, model: Path) -> Method:
             shutil.rmtree(model, ignore_errors=True)
             model.mkdir()
             save_parts(method, model)
+            if not (model / "tasks").exists():  # Users' questions are checked against what was seen.
+                write_tasks(
+                    model / "tasks", {name: Task(videos) for name, videos in data.sequences().items()}
+                )
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, None):
                 raise  # A slip in a user's `save` keeps its traceback.

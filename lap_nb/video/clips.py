@@ -40,7 +40,7 @@ class Clips:
     is_goal: Tensor
     frames: tuple[FrameReader, ...] | None = None
     named: Tensor | None = None
-    is_uncut: bool = False  # Whether they lie anywhere in a recording, and not at the ends of steps.
+    spacing: int = 0  # The seconds from one to the next, if they lie all along an uncut recording.
 
     def __len__(self) -> int:
         return len(self.features)
@@ -49,7 +49,7 @@ class Clips:
         chosen = torch.arange(len(self))[indices if isinstance(indices, Tensor | slice) else list(indices)]
         frames = None if self.frames is None else tuple(self.frames[index] for index in chosen.tolist())
         named = None if self.named is None else self.named[chosen]
-        return Clips(self.features[chosen], self.is_goal[chosen], frames, named, self.is_uncut)
+        return Clips(self.features[chosen], self.is_goal[chosen], frames, named, self.spacing)
 
     def __add__(self, other: "Clips") -> "Clips":
         frames = None if self.frames is None or other.frames is None else self.frames + other.frames
@@ -57,8 +57,17 @@ class Clips:
         if self.named is not None or other.named is not None:
             named = torch.cat([self.names, other.names])
         features = torch.cat([self.features, other.features])
+        return Clips(features, torch.cat([self.is_goal, other.is_goal]), frames, named)
+
+    def until(self, seconds: float) -> "Clips":
+        """The clips of an uncut recording that end by then. They share its memory."""
+        count = int(seconds // (self.spacing or 3))
         return Clips(
-            features, torch.cat([self.is_goal, other.is_goal]), frames, named, self.is_uncut or other.is_uncut
+            self.features[:count],
+            self.is_goal[:count],
+            self.frames and self.frames[:count],
+            None,
+            self.spacing,
         )
 
     @property

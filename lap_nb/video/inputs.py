@@ -158,23 +158,18 @@ class InputReader:
             raise LapError(path, cause, GIVE_FEATURES)
         return clips
 
-    def _glimpses(self, length: int) -> list[Seconds]:
-        if self.whole:
-            return [seconds_from(first, length) for first in range(0, length, 3)]
-        return [input_seconds(length, self.is_goal)]
-
-    def _clips(self, features: NDArray[np.float32], frames: tuple[FrameReader, ...] | None = None) -> Clips:
-        is_goal = torch.full((len(features),), self.is_goal)
-        return Clips(torch.from_numpy(features), is_goal, frames, is_uncut=self.whole)
+    def _clips(
+        self, features: NDArray[np.float32], frames: tuple[FrameReader, ...] | None = None, spacing: int = 0
+    ) -> Clips:
+        rows = torch.from_numpy(features).expand(-1, self.rows, -1)
+        return Clips(rows, torch.full((len(features),), self.is_goal), frames, spacing=spacing)
 
     def _from_features(self, array: NDArray[np.generic], label: object) -> Clips:
         if not self.width:
             raise LapError(label, "holds features, but this run reads pixels", "Give a video or an image.")
-        parts = [array]
-        if self.whole and array.ndim == 2 and len(array):
-            parts = [array[list(seconds)] for seconds in self._glimpses(len(array))]
-        fitted = [fit_features(part, self.is_goal, self.rows, self.width, label) for part in parts]
-        return self._clips(np.stack(fitted))
+        if self.whole and array.ndim == 2 and len(array) > 3:
+            return self._clips(fit_features(array, False, len(array), self.width, label)[:, None], spacing=1)
+        return self._clips(fit_features(array, self.is_goal, self.rows, self.width, label)[None])
 
     def _from_picture(self, path: Path) -> Clips:
         pixels = read_image(path)
@@ -188,8 +183,12 @@ class InputReader:
             if path.suffix.lower() in IMAGE_SUFFIXES:
                 read_image(path)  # It was meant as a picture, so its fault is best told as one.
             raise
-        views = [View(recording, seconds, self.is_goal) for seconds in self._glimpses(recording.length)]
+        views, spacing = [View(recording, input_seconds(recording.length, self.is_goal), self.is_goal)], 0
+        if self.whole and recording.length > 3:
+            spacing = 3 if self.rows == 1 else 1  # As many frames a second as the run was trained with.
+            middles = range(spacing // 2, recording.length, spacing)
+            views = [View(recording, (second, second, second), False) for second in middles]
         features = np.zeros((len(views), self.rows, 0), np.float32)
         if self.width:
-            features = encode_views(views, self.rows, self.encoding, self.cache)
-        return self._clips(features, tuple(view.reader() for view in views))
+            features = encode_views(views, 1 if spacing else self.rows, self.encoding, self.cache)
+        return self._clips(features, tuple(view.reader() for view in views), spacing)
