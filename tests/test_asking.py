@@ -13,7 +13,7 @@ from tiny import ACTIONS, SECONDS_A_STEP
 
 import lap_nb
 from lap_nb import LapError
-from lap_nb.answering import inputs, loading
+from lap_nb.answering import loading, wording
 from lap_nb.cli.main import main
 from lap_nb.procedure import image_text
 from lap_nb.video.decoding import write_video
@@ -44,13 +44,13 @@ def bag_of_words(monkeypatch):
     """Free wording is compared by the words it shares, so that nothing is downloaded."""
     known = sorted({word for name in ACTIONS for word in name.split()})
 
-    def embed(texts):
+    def embed(texts, settings):
         counts = torch.tensor([[float(word in text.split()) for word in known] for text in texts])
         return torch.nn.functional.normalize(counts)
 
-    monkeypatch.setattr(inputs, "embed_texts", embed)
+    monkeypatch.setattr(wording, "_embed", embed)
     yield
-    inputs._meanings.cache_clear()
+    wording._meanings.cache_clear()
 
 
 @pytest.mark.parametrize("steps", [2, 3, 4])

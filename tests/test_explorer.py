@@ -10,7 +10,7 @@ import torch
 import lap_nb
 from lap_nb.answering import loading
 from lap_nb.explorer.footage import Footage
-from lap_nb.explorer.what_if import Question, WhatIf, _ask_again, saved_outcome
+from lap_nb.explorer.what_if import Question, WhatIf, saved_outcome
 from lap_nb.lap import controls
 from lap_nb.lap.captioner.from_features import FastCaptioner
 from lap_nb.runs.catalogue import METHODS
@@ -96,7 +96,9 @@ def test_the_slider_gives_what_a_run_at_that_threshold_gives(run_of, method):
         for window, record in enumerate(target.predictions):
             found, expected = questions.outcome(Question(window, threshold)), saved_outcome(record)
             assert found.ends == expected.ends and not found.is_saved
-            assert found.plans == pytest.approx(expected.plans, abs=0.02)
+            unpadded = {plan: p for plan, p in expected.plans.items() if plan[0] != plan[1]}
+            assert found.plans.keys() <= unpadded.keys() and found.best == next(iter(unpadded))
+            assert found.plans == pytest.approx({plan: unpadded[plan] for plan in found.plans}, abs=0.02)
 
     explorer = lap_nb.explore(lenient)
     explorer.threshold.value = 1.01
@@ -177,7 +179,10 @@ def test_one_procedure_run_is_asked_every_question(run_of):
     explorer.window.value = 1
     assert "<svg" in page(explorer, "graph") and "as saved" in page(explorer, "plans")
     explorer.horizon.value = 2
+    assert "No plan of 2 steps fits" in page(explorer, "plans")
+    explorer.goal.value = run.predictions[1]["truth"][1]
     assert len(shown_plan(explorer)) == 2
+    explorer.goal.index = 0
     explorer.horizon.value = "auto"
     assert "3 steps" in page(explorer, "plans") and "4 steps" in page(explorer, "plans")
     explorer.question.value = "next"
@@ -192,15 +197,16 @@ def test_one_procedure_run_is_asked_every_question(run_of):
 
 @pytest.mark.parametrize("settings", [{"question": "length"}, {"question": "next"}, {"give_task": True}])
 def test_a_run_of_a_wider_question_is_asked_again_as_it_was_scored(run_of, settings):
-    run = run_of("procedure", **settings)
+    run = run_of("procedure", short_videos="drop", **settings)  # Only scoring pads a plan.
     explorer = lap_nb.explore(run)
     explorer.previous.click()
     record, questions = run.predictions[-1], explorer.what_if
     assert "as saved" in page(explorer, "plans") and "lap-error" not in page(explorer)
     assert ("Done so far" in page(explorer)) == (settings == {"question": "next"})
-    case = questions._case(explorer.window.value, saved_outcome(record).ends, (None, None))
-    again = _ask_again(questions, case, explorer._asked())
-    assert again.plans == pytest.approx(saved_outcome(record).plans, abs=1e-4)
+    again = questions._plan(explorer._asked(), saved_outcome(record).ends)
+    saved = saved_outcome(record).plans
+    assert again.best == next(iter(saved))
+    assert again.plans == pytest.approx({plan: saved.get(plan, 0) for plan in again.plans}, abs=1e-4)
     explorer.question.value = "ends"
     explorer.goal.value = record["truth"][-2]
     assert shown_plan(explorer)[-1] == record["truth"][-2]
@@ -225,6 +231,8 @@ def test_a_search_narrows_the_ends_and_keeps_the_override(run_of):
     explorer.goal.index = 1
     explorer.goal_search.value = "jam"
     assert explorer.goal.label == "warm toast" and len(explorer.goal.options) == 3
+    assert "No task has both" in page(explorer, "plans")
+    explorer.start.value, explorer.goal.value = 4, 5  # From "slice bread" to "spread jam".
     assert "Before" in page(explorer, "plans") and "The best plan" in page(explorer, "plans")
     explorer.reset.click()
     assert (explorer.goal_search.value, explorer.goal.index) == ("", 0)

@@ -87,13 +87,14 @@ QUESTIONS = [
     {"question": "length", "short_videos": "drop"},
     {"question": "next", "horizon": 2},
     {"give_task": True},
+    {"unseen_fold": 1, "unseen_videos": 2},
 ]
 
 
 @pytest.mark.parametrize(
     "method", [name for name, kind in METHODS.items() if "next" in kind.abilities(default_settings(name))]
 )
-@pytest.mark.parametrize("question", QUESTIONS, ids=["length", "next", "task"])
+@pytest.mark.parametrize("question", QUESTIONS, ids=["length", "next", "task", "unseen"])
 def test_scrambling_leaves_the_other_questions_unchanged_unless_the_truth_is_given(
     method, question, tiny, tmp_path
 ):
@@ -111,18 +112,20 @@ def test_scrambling_leaves_the_other_questions_unchanged_unless_the_truth_is_giv
     assert "true actions given" in clean.metrics["given"]
 
 
-def test_what_comes_next_is_planned_without_a_frame_of_it(tiny, tmp_path):
+@pytest.mark.parametrize("history", ["steps", "uncut"])
+def test_what_comes_next_is_planned_without_a_frame_of_it(tiny, tmp_path, history):
     data = shutil.copytree(tiny["data"], tmp_path / "data")
     for path in data.glob("features/v2[0-3].npy"):  # The test videos, from the end of their first step.
         features = np.load(path)
         features[10:] = np.random.default_rng(2).normal(size=features[10:].shape)
         np.save(path, features)
-    asked = {"method": "procedure", "question": "next", "horizon": 3}
+    asked = {"method": "procedure", "question": "next", "horizon": 3, "history": history}
     clean, cut = (
         lap_nb.run(out=tmp_path / f"{n}", **tiny | asked | {"data": d})
         for n, d in enumerate((tiny["data"], data))
     )
     assert answers(cut) == answers(clean) and [r["first_step"] for r in cut.predictions] == [1] * 4
+    assert clean.metrics["sr"] == 100
 
 
 def test_nothing_of_a_held_out_task_reaches_training(tiny, tmp_path):
@@ -171,3 +174,48 @@ def test_a_method_is_handed_no_test_video(tiny, tmp_path):
     assert seen["named"] is None
     assert seen["keys"] == sorted(seen["keys"]), "The windows' order would show which share a video"
     assert (run.metrics["settings"]["method"], run.metrics["sr"]) == ("Spy", 12.5)
+
+
+def two_kitchens(folder, relabel):
+    """Four tasks of which the first is held out, with a test video of each. `relabel` changes one label."""
+    rows = ["video,task,split,action,start,end"]
+    for task in "abcd":
+        for video, split in enumerate(["train", "train", "train", "val", "test"]):
+            steps = ["wash hands", *(f"{task}{n}" for n in range(4))]
+            if (task, split) == ("b", "test"):
+                steps[1] = relabel
+            rows += [f"{task}{video},{task},{split},{step},{n},{n + 1}" for n, step in enumerate(steps)]
+    folder.mkdir()
+    (folder / "steps.csv").write_text("\n".join(rows))
+    return {
+        "dataset": "custom",
+        "data": folder,
+        "recogniser": "truth",
+        "unseen_fold": 0,
+        "out": folder / "run",
+    }
+
+
+@pytest.mark.parametrize("method", ["procedure", "counts"])
+def test_a_label_of_an_unscored_test_video_does_not_reach_a_held_out_task(method, tmp_path):
+    clean, changed = (lap_nb.run(method=method, **two_kitchens(tmp_path / n, n)) for n in ("b0", "a1"))
+    assert answers(clean) == answers(changed)
+    planned = {name for record in clean.predictions for name in clean.names(record["plan"])}
+    assert {"wash hands", "a1"} <= planned and "unknown" not in planned, "A shared action belongs to it too"
+
+
+def test_a_method_is_not_told_the_task_of_an_action_by_test_videos(tmp_path):
+    seen = []
+
+    class Spy(lap_nb.Method):
+        def fit(self, data):
+            seen.append(data.dataset.actions)
+
+        def plan(self, starts, goals):
+            return [[0, 0, 0]] * len(starts)
+
+        answers = frozenset({"unseen", "named"})
+
+    for name in ("b0", "a1"):
+        lap_nb.run(method=Spy, **two_kitchens(tmp_path / name, name))
+    assert seen[0] == seen[1] and seen[0][1].task == "a"

@@ -313,7 +313,7 @@ def test_inputs_to_a_plan(observer, glimpses, tmp_path):
     assert torch.equal(features(tmp_path / "still.PNG"), start[[1, 1, 1]])
     assert torch.equal(features((tmp_path / "still.PNG").rename(tmp_path / "still")), start[[1, 1, 1]])
     whole = observer.observe_whole(video.video_file, rows=3, width=16).features
-    assert len(whole) == 7 and torch.equal(whole[0], start) and torch.equal(whole[-1], goal)
+    assert len(whole) == 20 and torch.equal(whole[:3, 0], start) and torch.equal(whole[-3:, 2], goal)
     np.save(tmp_path / "flat.npy", start.flatten().numpy())
     assert torch.equal(features(tmp_path / "flat.npy"), start)
 

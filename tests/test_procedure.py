@@ -57,10 +57,10 @@ def test_a_held_out_task_changes_nothing_that_is_learned(tiny, tmp_path):
     )
     after = run(tiny, tmp_path / "after", data=data, unseen_fold=1)
     learned = [
-        {path.relative_to(one.folder): path.read_bytes() for path in one.folder.glob("model/*/*")}
+        {path.relative_to(one.folder): path.read_bytes() for path in one.folder.glob("model/*/**/*.*")}
         for one in (before, after)
     ]
-    assert len(learned[0]) == 4 and learned[0] == learned[1]
+    assert len(learned[0]) == 5 and learned[0] == learned[1]
     assert {action for record in after.predictions for action in record["plan"]} <= {4, 5, 6, 7}
 
 
@@ -104,15 +104,32 @@ def test_with_few_videos_it_repeats_every_plan_that_counts_are_sure_of(videos):
     assert torch.equal(answer.proposals.plans[:, 0], truth)
 
 
-def test_a_task_too_large_for_the_network_is_counted():
-    task = Task([list(range(first, first + 10)) for first in range(0, 3000, 10)])
-    planner = learned_search({"": task}, 3000)
-    assert not planner.planner.grows_plans("")
-    scores = torch.full((3, 3000), -1e4).index_put_(
-        (torch.arange(3), torch.tensor([20, 21, 23])), torch.tensor(0.0)
-    )
-    assert [*planner.between(scores[:1], scores[2:], horizon=None).proposals.ranked(0)][0] == (20, 21, 22, 23)
-    assert [*planner.after([scores[:2]], horizon=2).proposals.ranked(0)][0] == (22, 23)
+def test_a_very_large_task_keeps_the_learned_planner():
+    """Each of 150 recipes does its middle steps in any order, which counts cannot learn from three videos."""
+    chance = random.Random(0)
+    recipes = [range(first, first + 7) for first in range(0, 1050, 7)]
+    task = Task([[r[0], *chance.sample(r[1:6], 5), r[6]] for r in recipes for _ in range(3)])
+    torch.manual_seed(0)
+    learned, counted = learned_search({"": task}, 1050), counting_search({"": task}, 1050)
+    assert not learned.planner.models[""].is_small
+    orders = [[r[0], *chance.sample(r[1:6], 5)] for r in recipes[:40]]
+    right = []
+    for search in (learned, counted):
+        answer = search.after([named(order[:-1], 1050) for order in orders], horizon=1)
+        right.append(sum(answer.proposals.plans[n, 0, 0] == order[-1] for n, order in enumerate(orders)))
+    assert right[0] >= 36 and right[1] <= 28
+    ends = torch.tensor([(order[1], order[3]) for order in orders[:8]])
+    plans = learned.between(named(ends[:, 0], 1050), named(ends[:, 1], 1050), horizon=3).proposals.plans[:, 0]
+    assert torch.equal(plans[:, [0, 2]], ends) and torch.equal(plans[:, 1] // 7, torch.arange(8))
+
+
+def test_an_answer_does_not_depend_on_the_other_questions():
+    chance = random.Random(1)
+    search = learned_search({"": Task([chance.sample(range(40), 12) for _ in range(12)])}, 40)
+    start, goal = 4 * torch.randn(2, 6, 40, generator=torch.Generator().manual_seed(0))
+    together = search.between(start, goal, horizon=4).proposals
+    alone = search.between(start[:1], goal[:1], horizon=4).proposals
+    assert alone.ranked(0) == pytest.approx(together.ranked(0), rel=1e-4)
 
 
 def test_a_step_that_is_written_twice_is_followed_both_times():

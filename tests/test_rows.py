@@ -46,12 +46,12 @@ def test_the_change_within_an_observation_is_used(given, turning, tiny, tmp_path
     assert lap_nb.run(out=tmp_path, **tiny | {"data": turning} | given).metrics["sr"] == 100
 
 
-def test_a_still_picture_or_an_uncut_recording_is_not_taken_for_a_boundary(turning, tmp_path):
+def test_a_still_picture_is_not_taken_for_a_boundary(turning, tmp_path):
     run = lap_nb.run(out=tmp_path, dataset="custom", data=turning, method="counts")
     recogniser = load_method(run, "cpu", 1).recogniser
     assert recogniser.tensors["shares"][1] > 0.5
     rows = torch.from_numpy(np.load(turning / "features/v20.npy")[None, 1:4]).float()
     start = Clips(rows, torch.tensor([False]))
     assert not torch.equal(recogniser.scores(start), recogniser.scorer.by_prototypes(start))
-    for clips in [replace(start, features=rows[:, [1, 1, 1]])]:
-        assert torch.equal(recogniser.scores(clips), recogniser.scorer.by_prototypes(clips))
+    still = replace(start, features=rows[:, [1, 1, 1]])
+    assert torch.equal(recogniser.scores(still), recogniser.scorer.by_prototypes(still))

@@ -215,7 +215,7 @@ def _after(adviser: Adviser, prediction: Prediction, notes: list[str], top: int)
     if done[-1:] == [-1]:
         return _bare(adviser, done, [*notes, UNFAMILIAR])
     if prediction.timelines == [[]]:
-        return _bare(adviser, [], [*notes, "No step was seen in the recording."])
+        return _bare(adviser, [-1], [*notes, "No step was seen in the recording."])
     answer = _with_plans(_bare(adviser, done, notes), adviser, prediction, ranked, top)
     if answer.task is not None and answer.task in adviser.tasks:
         answer.notes.extend(remarks(adviser.tasks[answer.task], done, [a.name for a in adviser.actions]))

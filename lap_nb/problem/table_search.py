@@ -22,7 +22,7 @@ from torch import Tensor
 
 from ..core.messages import LapError, suggest
 from .following import MIDWAY, SURPRISE, carry_on, follow
-from .orders import passed
+from .orders import passed_over
 from .parts import read_part
 from .prediction import END, Prediction, Stretch
 from .roles import IMPOSSIBLE, Planner
@@ -229,7 +229,7 @@ def _accounts(plans: TaskPlans, rows: Tensor, shares: Tensor) -> tuple[list[list
     if plans.task.videos:
         return done, rows, shares
     is_same = (actions == actions[best[queries]]).all(1)
-    merit = (shares - passed(plans.task, rows[:, 1:]).sum(1)).masked_fill(~is_same, -math.inf)
+    merit = (shares - passed_over(plans.task, rows[:, 1:]).sum(1)).masked_fill(~is_same, -math.inf)
     chosen = rows[ranks(queries, merit) == 0]
     return done, chosen, queries.bincount(shares * is_same)[chosen[:, 0]]
 

@@ -113,7 +113,7 @@ def gather_tasks(data: TrainingData) -> dict[str, Task]:
             tasks[name] = Task(videos.get(name, []), written[name].actions, written[name].edges)
         elif name in videos:
             tasks[name] = Task(videos[name])
-        elif steps := (data.unseen_actions or {})[name]:
+        elif steps := data.unseen_actions[name]:
             tasks[name] = Task((), steps)
         else:
             cause = "is known only from videos that are not for training, and has no written steps"

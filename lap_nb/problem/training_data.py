@@ -8,7 +8,7 @@ __all__ = ['make_observer', 'observe_ends', 'deal_training', 'with_validation', 
 
 # %% ../../nbs/1_problem/details/04_training_data.ipynb #8659f3f7
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -111,9 +111,16 @@ def _without_test_labels(dataset: Dataset) -> Dataset:
     return replace(dataset, actions=actions, tasks_from_labels=False)
 
 
-def _actions_of(dataset: Dataset, task: str) -> list[int]:
-    filmed = {step.action for video in dataset.split("train") if video.task == task for step in video.steps}
-    return sorted(filmed | {number for number, action in enumerate(dataset.actions) if action.task == task})
+def _held_out(dataset: Dataset, settings: CommonSettings) -> dict[str, list[int]]:
+    def actions_of(task: str) -> list[int]:
+        filmed = {
+            step.action for video in dataset.split("train") if video.task == task for step in video.steps
+        }
+        return sorted(
+            filmed | {number for number, action in enumerate(dataset.actions) if action.task == task}
+        )
+
+    return {task: actions_of(task) for task in unseen_tasks(dataset, settings)}
 
 # %% ../../nbs/1_problem/details/04_training_data.ipynb #f5e4791d
 @dataclass(frozen=True, eq=False)
@@ -123,21 +130,19 @@ class TrainingData:
     dataset: Dataset
     settings: CommonSettings
     observer: Observer
-    unseen_actions: dict[str, list[int]] | None = None  # Those of each task whose videos are held out.
+    unseen_actions: dict[str, list[int]] = field(default_factory=dict)  # Of each held-out task.
     recognised_ends: Tensor | None = None  # Of each window, for a planner that asks to train on them.
 
     def __post_init__(self) -> None:
         dataset = _without_test_labels(self.dataset)
-        if self.unseen_actions is None:
-            actions = {task: _actions_of(dataset, task) for task in unseen_tasks(dataset, self.settings)}
-            object.__setattr__(self, "unseen_actions", actions)
+        object.__setattr__(self, "unseen_actions", self.unseen_actions or _held_out(dataset, self.settings))
         videos = training_videos(dataset, self.settings, self.unseen_tasks)
         object.__setattr__(self, "dataset", replace(dataset, videos=videos, notes={}))
 
     @property
     def unseen_tasks(self) -> tuple[str, ...]:
         """The tasks that will be asked about, and whose videos are held out."""
-        return tuple(self.unseen_actions or ())
+        return tuple(self.unseen_actions)
 
     @property
     def cache(self) -> Cache:

@@ -26,7 +26,7 @@ from .model import fit_network, make_network
 from .neighbourhoods import LargeTask
 from .task import TaskModel
 
-
+# %% ../../nbs/4_procedure/details/02_method.ipynb #5126bd41
 class ProcedureOptions(Options):
     learned_planner: bool = Field(True, description="Learn how far to trust counts, or use them as they are.")
 

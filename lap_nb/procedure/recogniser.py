@@ -24,7 +24,7 @@ from ..problem.training_data import TrainingData, observe_ends
 from ..problem.windows import make_windows
 from .examples import Examples, fit_examples, fit_shares
 from .prototypes import description_basis, fit_prototypes
-from .seconds import fit_seconds, labelled_seconds, narrowed, score_seconds
+from .seconds import fit_seconds, labelled_seconds, narrowed, score_seconds, still_seconds
 from ..video.clips import Clips
 
 # %% ../../nbs/4_procedure/details/01_recogniser.ipynb #190855e6
@@ -144,14 +144,23 @@ def _fitted_seconds(data: TrainingData, basis: Tensor) -> dict[str, Tensor]:
 
 
 def _second_scores(recogniser: Recogniser, tensors: Mapping[str, Tensor], rows: Tensor) -> Tensor:
-    scores, is_still = score_seconds(rows, tensors)
+    is_still = still_seconds(rows, tensors["least change"])
     smooth = functional.avg_pool1d(rows.T, 3, stride=1, padding=1, count_include_pad=False).T
     is_unknown = recogniser.is_unknown(Clips(smooth[:, None], torch.zeros_like(is_still)))
     is_unknown &= recogniser.is_unknown(Clips(rows[:, None], torch.zeros_like(is_still)))
-    scores[is_still | is_unknown, :-1] = IMPOSSIBLE
+    scores = torch.full((len(rows), len(tensors["prototypes"])), IMPOSSIBLE)
+    scores[:, -1], may_be_work = 0, ~(is_still | is_unknown)
+    if may_be_work.any():
+        scores[may_be_work] = score_seconds(rows[may_be_work], tensors)
     return scores
 
 # %% ../../nbs/4_procedure/details/01_recogniser.ipynb #069ec3d5
+def _bar_of_the_method(calibration: Path) -> Tensor:
+    """Up to version 2 of the run format, the method kept the threshold, if anything did."""
+    kept = read_tensors(calibration) if calibration.is_dir() else {}
+    return kept.get("bar", torch.tensor(-torch.inf))
+
+# %% ../../nbs/4_procedure/details/01_recogniser.ipynb #128339fa
 class MeanPrototypes(Recogniser):
     """Each action's mean clip, shrunk towards the mean of all."""
 
@@ -192,12 +201,8 @@ class MeanPrototypes(Recogniser):
     def restore(self, folder: Path) -> None:
         self._use(read_tensors(folder))
         self.seconds = read_tensors(folder / "seconds") if (folder / "seconds").is_dir() else None
-        if (
-            "bar" not in self.tensors
-        ):  # Up to version 2 of the run format, the method kept it, if anything did.
-            calibration = folder.with_name("calibration")
-            kept = read_tensors(calibration) if calibration.is_dir() else {}
-            self.tensors["bar"] = kept.get("bar", torch.tensor(-torch.inf))
+        if "bar" not in self.tensors:
+            self.tensors["bar"] = _bar_of_the_method(folder.with_name("calibration"))
 
     def _use(self, tensors: dict[str, Tensor]) -> None:
         self.tensors, self.scorer = tensors, Scorer(tensors)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOST_SECONDS', 'MOST_PAUSES', 'Labelled', 'PAUSE_KINDS', 'SHARPNESS', 'SHIFT', 'HANDICAP', 'narrowed',
-           'labelled_seconds', 'fit_seconds', 'score_seconds']
+           'labelled_seconds', 'fit_seconds', 'still_seconds', 'score_seconds']
 
 # %% ../../nbs/4_procedure/details/07_seconds.ipynb #bf3235b6
 import warnings
@@ -97,17 +97,22 @@ def fit_seconds(labelled: Labelled, steps: Tensor, basis: Tensor) -> dict[str, T
 SHARPNESS, SHIFT, HANDICAP = 20, 0.8, 3
 
 
-def score_seconds(features: Tensor, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """The scores (seconds, actions + 1) of one recording's `features`, and whether each second is still."""
-    rows, prototypes = functional.normalize(narrowed(features)), tensors["prototypes"]
-    points = (functional.normalize(rows * tensors["varies"]) - tensors["centre"]) @ tensors["whitening"]
-    directions = functional.normalize(prototypes)
-    errors = points - prototypes[(points @ directions.T).argmax(1)]
-    points = functional.normalize(points - SHIFT * errors.sum(0) / (len(points) + 10))
+def still_seconds(features: Tensor, least_change: Tensor) -> Tensor:
+    """Whether each second differs from the last by less than `least_change`."""
+    changes = functional.normalize(narrowed(features)).diff(dim=0).norm(dim=1)
+    return functional.pad(changes < least_change, (1, 0))
+
+
+def score_seconds(features: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+    """The scores (seconds, actions + 1) of one recording's `features`."""
+    rows, prototypes = functional.normalize(narrowed(features) * tensors["varies"]), tensors["prototypes"]
+    points, directions = (rows - tensors["centre"]) @ tensors["whitening"], functional.normalize(prototypes)
+    nearest = (points @ directions.T).argmax(1)
+    errors = (points - prototypes[nearest])[nearest < len(prototypes) - 1]  # A long pause must not count.
+    points = functional.normalize(points - SHIFT * errors.sum(0) / (len(errors) + 10))
     scores = SHARPNESS * points @ directions.T
     if len(tensors["pauses"]):
         scores[:, -1] = scores[:, -1].maximum(SHARPNESS * (points @ tensors["pauses"].T).amax(1) - HANDICAP)
     else:  # No pause was ever seen, so it is whatever looks like no step.
         scores[:, -1] = HANDICAP
-    is_still = rows.diff(dim=0).norm(dim=1) < tensors["least change"]
-    return scores, functional.pad(is_still, (1, 0))
+    return scores
