@@ -101,3 +101,40 @@ def test_a_step_called_start_is_a_step_unless_it_only_marks_the_start(tmp_path):
     steps = ["START", "Close the door", "Start", "End", "Stir", "END"]
     (read,) = lap_nb.read_written(written(tmp_path, steps, [(n, n + 1) for n in range(5)]))
     assert (read.steps, read.edges) == (tuple(steps[1:5]), ((0, 1), (1, 2), (2, 3)))
+
+
+@pytest.mark.parametrize("seed", range(0, 60, 3))
+def test_steps_with_gaps_between_them_are_read_in_their_order(seed, tmp_path):
+    steps, edges = random_graph(seed)
+    path, orders, chance = written(tmp_path, steps, edges), every_order(steps, edges), random.Random(seed)
+    order = chance.choice(sorted(orders))
+    for _ in range(4):
+        given = [order[place] for place in sorted(chance.sample(range(len(order)), 2))]
+        plan = tuple(lap_nb.next_steps(path, [f"text:{step}" for step in given]).plans[0].names)
+        beginnings = [
+            iter(one[: len(one) - len(plan)]) for one in orders if one[len(one) - len(plan) :] == plan
+        ]
+        assert any(all(step in beginning for step in given) for beginning in beginnings), (given, plan)
+
+
+@pytest.mark.parametrize("method", ["procedure", "counts"])
+def test_advice_keeps_to_the_graph_of_a_filmed_task(method, tmp_path):
+    steps = ["toast", "tomato", "cheese", "pile", "serve"]
+    splits = ["train"] * 5 + ["val", "test"]
+    rows = [
+        f"v{v},lunch,{split},{step},{n},{n + 1}"
+        for v, split in enumerate(splits)
+        for n, step in enumerate(steps)
+    ]
+    (tmp_path / "steps.csv").write_text("\n".join(["video,task,split,action,start,end", *rows]))
+    (tmp_path / "procedures").mkdir()
+    edges = [(0, 3), (1, 3), (2, 3), (3, 4)]
+    written(tmp_path, steps, edges).rename(tmp_path / "procedures/lunch.json")
+    run = lap_nb.run(out=tmp_path / "run", dataset="custom", data=tmp_path, method=method, recogniser="truth")
+    answer = lap_nb.next_steps(run, ["text:toast", "text:cheese"], horizon="auto")
+    assert [plan.names for plan in answer.plans] == [["tomato", "pile", "serve"]]
+    assert lap_nb.next_steps(run, "text:toast", horizon=1).plans[0].names == ["tomato"], (
+        "As the videos prefer"
+    )
+    for plan in lap_nb.plan(run, "text:cheese", "text:toast").plans:
+        assert plan.names == ["cheese", "tomato", "toast"]

@@ -77,6 +77,7 @@ def test_pictures_are_not_reread_to_fit_the_question(run_of, method):
 
 
 def test_no_plan_for_a_user_is_padded(run_of):
+    assert "No plan of 3 steps" in refusal(run_of("procedure"), "text:pour", "text:serve")
     for method in ("procedure", "counts"):
         for plan in lap_nb.plan(run_of(method), "text:crack", "text:fry", horizon="auto").plans:
             assert plan.names[:2] != ["crack", "crack"]
@@ -146,3 +147,10 @@ def test_a_run_reads_words_with_its_own_encoder(run_of, monkeypatch):
     run = run_of("procedure", text_encoder=Backwards)
     monkeypatch.setattr(wording, "embed_texts", lambda *_: pytest.fail("Another encoder was used"))
     assert lap_nb.next_steps(run, "text:liob", text_encoder=Backwards).recognised == ["boil"]
+
+
+def test_a_few_of_a_steps_own_words_are_enough_and_any_topic_can_be_a_step(tmp_path):
+    steps = ["Whisk until smooth", "Serve the pancakes with jam", "Flip the pancakes", "Reboot the server"]
+    path = recipe(tmp_path, steps)
+    for text, step in {"whisk": 0, "whisk it": 0, "serve the pancakes": 1, "restart the server": 3}.items():
+        assert lap_nb.next_steps(path, f"text:{text}").recognised == [steps[step]]

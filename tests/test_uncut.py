@@ -33,9 +33,9 @@ def data(tmp_path_factory):
     return {"dataset": "custom", "data": folder, "method": "counts"}
 
 
-@pytest.fixture(scope="module")
-def run(data):
-    return lap_nb.run(out=data["data"] / "run", **data)
+@pytest.fixture(scope="module", params=["means", "regression"])
+def run(data, request):
+    return lap_nb.run(out=data["data"] / request.param, recogniser=request.param, **data)
 
 
 PAUSES = {
@@ -61,8 +61,9 @@ def test_a_step_out_of_sight_is_not_seen_and_an_interrupted_one_is_one(run):
     assert answer.notes == ["Not seen, and taken as done: warm."] and "skip" not in repr(answer)
 
 
-def test_a_recording_of_nothing_has_no_plan(run):
-    answer = lap_nb.next_steps(run, recording((IDLE, 60)))
+@pytest.mark.parametrize("seconds", [3, 60])
+def test_a_recording_of_nothing_has_no_plan(run, seconds):
+    answer = lap_nb.next_steps(run, recording((IDLE, seconds)))
     assert (answer.plans, answer.finished, answer.notes) == (
         [],
         False,

@@ -21,6 +21,7 @@ from ..core.words import name_key
 from ..problem.dataset import Action, Written
 from ..problem.method import Method
 from ..problem.parts import restore_parts
+from ..problem.tables import KEPT
 from ..problem.tasks import Task, read_tasks
 from ..procedure.drawing import Graph, learned_graph
 from ..procedure.image_text import IMAGE_TEXT_MODEL
@@ -38,6 +39,8 @@ def load_method(run: Run, device: str = "auto", top: int = 1, **classes: Any) ->
         remedy = "Copy the whole run folder. A class of your own that has `fit` needs `save` and `restore`."
         raise LapError(run.folder / "model", "is missing or incomplete", remedy)
     here = {"cache": None, "device": device, "precision": "auto", "top_plans": max(top, settings.top_plans)}
+    if "length" in method_of(settings).abilities(settings):  # Some of its plans may be sifted out.
+        here["top_plans"] = max(top, settings.top_plans, KEPT)
     settings = settings.model_copy(update=here | {"short_videos": "drop"})  # Only scoring pads a plan.
     if run.metrics["observations"]["source"] != "videos":
         settings = settings.model_copy(update={"frame_encoder": ""})
@@ -56,6 +59,7 @@ def _load(model: Path, digest: str, settings: Settings, descriptions: tuple[str,
     verify(model)
     method = method_of(settings)(settings, choose_hardware(settings.device, settings.precision))
     restore_parts(method, model, descriptions)
+    method.advises = True
     return method
 
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from .inputs import Given, is_text, look, read_given
 from .loading import Adviser, open_adviser
-from .verdicts import UNFAMILIAR, judge, next_plans, remarks
+from .verdicts import judge, judge_next
 from ..core.messages import LapError, without_maths
 from ..problem.asking import ask_between, ask_next
 from ..problem.prediction import Prediction
@@ -162,7 +162,7 @@ def _plan(adviser: Adviser, given: Given, horizon: int | None, task: str | None,
         return ask_between(adviser.method, start, goal, length, tasks, labels=(start + goal).names[None])
 
     verdict = judge(ask, adviser.tasks, named, horizon, task)
-    answer = _bare(adviser, verdict.ends, given.notes + verdict.notes)
+    answer = _bare(adviser, verdict.steps, given.notes + verdict.notes)
     if not verdict.plans:
         return answer
     prediction = verdict.prediction
@@ -207,20 +207,25 @@ def _so_far(adviser: Adviser, sources: Sequence[Source], task: str | None) -> tu
     if len(sources) > 1 or is_text(sources[0]):
         return read_given(adviser, sources, None, task), True
     clips = look(adviser, sources[0], whole=True)
+    if clips.spacing and adviser.run and adviser.run.metrics["version"] < 3:
+        if len(clips) <= 3:  # As long as the observations that it was trained on.
+            return read_given(adviser, sources, None, task), True
+        note = (
+            "This run has not learned how long steps and pauses last. Train it again for a better timeline."
+        )
+        return Given([clips], [None], [note]), False
     return Given([clips], [None], []), not clips.spacing
 
 
 def _after(adviser: Adviser, prediction: Prediction, notes: list[str], top: int) -> Plans:
-    done, ranked = prediction.done[0] if prediction.done else [], next_plans(prediction)
-    if done[-1:] == [-1]:
-        return _bare(adviser, done, [*notes, UNFAMILIAR])
-    if prediction.timelines == [[]]:
-        return _bare(adviser, [-1], [*notes, "No step was seen in the recording."])
-    answer = _with_plans(_bare(adviser, done, notes), adviser, prediction, ranked, top)
-    if answer.task is not None and answer.task in adviser.tasks:
-        answer.notes.extend(remarks(adviser.tasks[answer.task], done, [a.name for a in adviser.actions]))
-    if finished := next(iter(ranked)) == ():
-        answer.notes.append("The procedure seems finished.")
+    verdict = judge_next(prediction, adviser.tasks, [action.name for action in adviser.actions])
+    answer = _bare(adviser, verdict.steps, notes + verdict.notes)
+    if not verdict.plans:
+        return answer
+    answer, finished = (
+        _with_plans(answer, adviser, prediction, verdict.plans, top),
+        next(iter(verdict.plans)) == (),
+    )
     stretches = prediction.timelines[0] if prediction.timelines else []
     timeline = [SeenStep(adviser.actions[s.action].name, s.start, s.end, s.probability) for s in stretches]
     return replace(answer, finished=finished, timeline=timeline)

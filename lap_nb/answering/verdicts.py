@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BACKWARDS', 'UNFAMILIAR', 'Ask', 'SWAPPED_LEAD', 'IF_REREAD', 'IF_UNSEEN', 'contradiction', 'Verdict', 'judge',
-           'remarks', 'next_plans']
+           'remarks', 'judge_next']
 
 # %% ../../nbs/lib/answering/04_verdicts.ipynb #3ab7da96
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,7 +14,7 @@ from itertools import chain, combinations, pairwise
 import torch
 
 from ..problem.prediction import Prediction, keeping_ends
-from ..problem.task_plans import Lengths
+from ..problem.task_plans import LONGEST, Lengths
 from ..problem.tasks import Task
 
 # %% ../../nbs/lib/answering/04_verdicts.ipynb #99642ca1
@@ -53,16 +53,12 @@ IF_REREAD, IF_UNSEEN = 1 / 3, 1 / 10  # The least probability of a length, besid
 
 @dataclass(frozen=True)
 class Verdict:
-    """What the `ends` were taken for, and `plans` with their probabilities. A `note` says why if none."""
+    """The `steps` that the ends, or the work so far, were taken for. Without `plans`, `notes` say why."""
 
     prediction: Prediction
-    ends: list[int]
-    note: str = ""
+    steps: list[int]
+    notes: list[str] = field(default_factory=list)
     plans: dict[tuple[int, ...], float] = field(default_factory=dict)
-
-    @property
-    def notes(self) -> list[str]:
-        return [self.note] if self.note else []
 
 
 def _ends(prediction: Prediction, named: Sequence[int]) -> list[int]:
@@ -107,28 +103,44 @@ def _second_look(
         shares = free.tasks[0] if free.tasks and first.plans and is_filmed else {}
         free = ask(None, max(shares, key=shares.__getitem__, default=task), False)
     if -1 in named and (swapped := _swapped_ends(ask, free, task, is_filmed)):
-        return Verdict(first.prediction, swapped, BACKWARDS)
+        return Verdict(first.prediction, swapped, [BACKWARDS])
     if isinstance(horizon, int):
         read, best = _ends(free, named), next(iter(first.plans), None)
-        least = 1 if best is None else IF_REREAD if read != first.ends else IF_UNSEEN * _is_unseen(best, seen)
+        least = (
+            1 if best is None else IF_REREAD if read != first.steps else IF_UNSEEN * _is_unseen(best, seen)
+        )
         if length := _better_length(horizon, free, least):
             advice = f"The likeliest plan has {length} steps: try horizon auto."
             if best and -1 not in named:
-                return replace(first, note=f"No video has gone this way. {advice}")
+                return replace(first, notes=[f"No video has gone this way. {advice}"])
             reason = contradiction(seen, read[0], read[1], horizon)
             misfit = f"No plan of {horizon} steps fits the start and the goal. {advice}"
-            return Verdict(first.prediction, read, reason or misfit)
+            return Verdict(first.prediction, read, [reason or misfit])
     return first
 
 # %% ../../nbs/lib/answering/04_verdicts.ipynb #6ae1e6b3
+def _is_reversed(task: Task, first: int, later: int) -> bool:
+    return not task.may_precede(first, later) and (first == later or task.may_precede(later, first))
+
+
 def _usable(prediction: Prediction, tasks: Collection[Task]) -> dict[tuple[int, ...], float]:
-    def is_padded(plan: Sequence[int]) -> bool:
-        return plan[0] == plan[1] and not any(plan[:2] in task.transitions() for task in tasks)
+    def is_sound(plan: Sequence[int]) -> bool:
+        holding = [task for task in tasks if {*plan} <= task.actions]
+        if not holding or not all(task.videos for task in holding):  # A graph's own plans keep to it.
+            return True
+        is_padded = plan[0] == plan[1] and not any(plan[:2] in task.transitions() for task in holding)
+        pairs = {*combinations(plan, 2)}
+        return not is_padded and any(not any(_is_reversed(task, *pair) for pair in pairs) for task in holding)
 
     plans = prediction.proposals.ranked(0).items() if _log_odds(prediction) > 0 else ()
-    return {
-        plan: p for plan, p in plans if len(plan) > 1 and -1 not in plan and not (tasks and is_padded(plan))
-    }
+    return {plan: p for plan, p in plans if len(plan) > 1 and -1 not in plan and is_sound(plan)}
+
+
+def _no_plan(tasks: Collection[Task], horizon: Lengths) -> str:
+    length = f" of {horizon} steps" if isinstance(horizon, int) else ""
+    if horizon is None and any(task.videos and task.longest > LONGEST for task in tasks):
+        length = f" of up to {LONGEST} steps, which is the limit,"
+    return f"No plan{length} leads from the start to the goal."
 
 
 def judge(
@@ -137,21 +149,18 @@ def judge(
     """The answer to one question, whose `named` ends are -1 where they are shown. `tasks` are those seen."""
     seen = [known for name, known in tasks.items() if task in (None, name)]
     prediction = keeping_ends(ask(horizon, task, False), torch.tensor([named]))
-    verdict = Verdict(prediction, _ends(prediction, named), "", _usable(prediction, seen))
+    verdict = Verdict(prediction, _ends(prediction, named), [], _usable(prediction, seen))
     if prediction.log_odds is not None:  # It is a model of whole procedures.
-        if -1 in verdict.ends:
-            return Verdict(prediction, verdict.ends, UNFAMILIAR)
+        if -1 in verdict.steps:
+            return Verdict(prediction, verdict.steps, [UNFAMILIAR])
         verdict = _second_look(ask, verdict, seen, named, horizon, task)
-    elif prediction.sure_ends and -1 not in (sure := prediction.sure_ends[0]) and sure != verdict.ends:
+    elif prediction.sure_ends and -1 not in (sure := prediction.sure_ends[0]) and sure != verdict.steps:
         verdict = Verdict(prediction, sure)
-    if verdict.note and not verdict.plans:
+    if verdict.notes and not verdict.plans:
         return verdict
-    reason = contradiction(seen, verdict.ends[0], verdict.ends[1], horizon)
+    reason = contradiction(seen, verdict.steps[0], verdict.steps[1], horizon)
     if reason or not verdict.plans:
-        length = f" of {horizon} steps" if isinstance(horizon, int) else ""
-        return Verdict(
-            prediction, verdict.ends, reason or f"No plan{length} leads from the start to the goal."
-        )
+        return Verdict(prediction, verdict.steps, [reason or _no_plan(seen, horizon)])
     possible = {
         plan: p for plan, p in verdict.plans.items() if not contradiction(seen, plan[0], plan[-1], None)
     }
@@ -173,9 +182,18 @@ def remarks(task: Task, done: Sequence[int], names: Sequence[str]) -> list[str]:
     return notes
 
 
-def next_plans(prediction: Prediction) -> dict[tuple[int, ...], float]:
-    """The ways on. Stopping comes first only if it is more likely than not, or there is no other."""
-    plans = prediction.proposals.ranked(0)
-    if plans.get((), 1) < 0.5:
+def judge_next(prediction: Prediction, tasks: Mapping[str, Task], names: Sequence[str]) -> Verdict:
+    """The answer to what comes next. If the latest step is unknown, that would be a guess."""
+    done, plans = prediction.done[0] if prediction.done else [], prediction.proposals.ranked(0)
+    if done[-1:] == [-1]:
+        return Verdict(prediction, done, [UNFAMILIAR])
+    if prediction.timelines == [[]]:
+        return Verdict(prediction, [-1], ["No step was seen in the recording."])
+    shares = prediction.tasks[0] if prediction.tasks else {}
+    task = tasks.get(max(shares, key=shares.__getitem__)) if shares else None
+    notes = remarks(task, done, names) if task else []
+    if plans.get((), 1) < 0.5:  # Stopping comes first only if it is likely, or there is no way on.
         plans[()] = plans.pop(())
-    return plans
+    if next(iter(plans)) == ():
+        notes.append("The procedure seems finished.")
+    return Verdict(prediction, done, notes, plans)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..answering.loading import load_method, seen_tasks
-from ..answering.verdicts import judge, next_plans, remarks
+from ..answering.verdicts import judge, judge_next
 from ..core.cache import SEAL
 from ..core.messages import LapError
 from .footage import Footage
@@ -106,9 +106,9 @@ def _ask_next(what_if: "WhatIf", question: Question) -> Outcome:
     steps = question.horizon if isinstance(question.horizon, int) else len(window.steps)
     so_far, task = observe_so_far(what_if.observer(), [window], history), window.video.task
     found = ask_next(what_if.method, so_far, steps, [task], segmented=history == "steps")
-    plans, done, seen = next_plans(found), (found.done or [[]])[0], seen_tasks(what_if.run).get(task)
-    notes = remarks(seen, done, [action["name"] for action in what_if.run.actions]) if seen else []
-    return Outcome(_ends_of(next(iter(plans))), plans, False, done, notes=notes)
+    verdict = judge_next(found, seen_tasks(what_if.run), [action["name"] for action in what_if.run.actions])
+    ends = _ends_of(next(iter(verdict.plans), ()))
+    return Outcome(ends, verdict.plans, False, verdict.steps, notes=verdict.notes)
 
 
 def _ask_between(what_if: "WhatIf", case: Case, question: Question) -> Outcome:
@@ -126,7 +126,7 @@ def _ask_between(what_if: "WhatIf", case: Case, question: Question) -> Outcome:
     task = record["task"] if settings.give_task else None
     verdict = judge(ask, seen_tasks(what_if.run), named, horizon, task)
     lengths = (verdict.prediction.lengths or [{}])[0] if verdict.plans else {}
-    return Outcome(tuple(verdict.ends), verdict.plans, False, lengths=lengths, notes=verdict.notes)
+    return Outcome(tuple(verdict.steps), verdict.plans, False, lengths=lengths, notes=verdict.notes)
 
 # %% ../../nbs/lib/explorer/01_what_if.ipynb #0251dd59
 class WhatIf:

@@ -26,6 +26,7 @@ class Method(Part):
     uses_test_labels: ClassVar[bool] = False
     answers: ClassVar[frozenset[str]] = frozenset()
     Controls: ClassVar[type[asking.Controls]] = asking.Controls
+    advises = False  # True once it is loaded to answer a user, and not to be scored.
 
     def plan(self, starts: Clips, goals: Clips) -> Answer:
         """A plan for each start and goal: action ids (windows, horizon), or ranked `Proposals`."""

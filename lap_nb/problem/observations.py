@@ -117,9 +117,9 @@ class Observer:
         """One clip with features (rows, width), from a video, an image, a feature file or an array."""
         return InputReader(self.encoding, self.cache, rows, width * self.encode, is_goal).read(source)
 
-    def observe_whole(self, source: Source, *, rows: int, width: int) -> Clips:
+    def observe_whole(self, source: Source, *, rows: int, width: int, spacing: int = 1) -> Clips:
         """The same for an uncut video or its features: clips all along it, unless it is only one long."""
-        return InputReader(self.encoding, self.cache, rows, width * self.encode, whole=True).read(source)
+        return InputReader(self.encoding, self.cache, rows, width * self.encode, spacing=spacing).read(source)
 
     def observe_uncut(self, video: Video) -> Clips:
         """Clips all along a video of the dataset."""

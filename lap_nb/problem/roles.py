@@ -48,10 +48,6 @@ class Recogniser(Part):
         """A further score (windows, pairs) for both clips together, under each `first` and `last` action."""
         return torch.zeros(len(starts), len(first))
 
-    def second_scores(self, recording: Clips) -> Tensor | None:
-        """Scores (clips, actions + 1) along an uncut recording, the last for a pause. None uses `scores`."""
-        return None
-
     def recognise(self, clips: Clips) -> Recognition:
         """One action for each clip."""
         confidence, actions = evidence(self, clips).softmax(1).max(1)

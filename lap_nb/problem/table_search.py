@@ -22,10 +22,11 @@ from torch import Tensor
 
 from ..core.messages import LapError, suggest
 from .following import MIDWAY, SURPRISE, carry_on, follow
-from .orders import passed_over
-from .parts import read_part
+from .orders import as_obeyed, faults
+from .parts import read_part, read_tensors, write_tensors
 from .prediction import END, Prediction, Stretch
 from .roles import IMPOSSIBLE, Planner
+from .seconds import learn_seconds
 from .settings import CommonSettings
 from .tables import Table, Tally
 from .task_plans import LONGEST, Lengths, TaskPlans
@@ -146,7 +147,8 @@ class TaskTables:
         self.planner, self.settings, self.keep = planner, settings, settings.top_plans
         # The weights of the scores and of `contrast`, and the power to which a probability is raised.
         self.calibration = {"weights": torch.ones(2), "caution": torch.tensor(1.0)}
-        self._plans: dict[str, TaskPlans] = {}
+        self.seconds: dict[str, Tensor] = {}  # What each second of an uncut recording is compared with.
+        self._plans: dict[tuple[str, bool], TaskPlans] = {}
 
     def check_data(self, data: TrainingData) -> None:
         for name, task in gather_tasks(data).items():
@@ -157,20 +159,28 @@ class TaskTables:
     def fit(self, data: TrainingData) -> None:
         self.tasks, self.asked = gather_tasks(data), data.unseen_tasks
         self.timing = learn_timing(data.dataset.split("train"), len(data.dataset.actions))
+        self.seconds = learn_seconds(data)
 
     def save(self, folder: Path) -> None:
         write_tasks(folder / "tasks", self.tasks, asked=self.asked, timing=asdict(self.timing))
+        if self.seconds:
+            write_tensors(folder / "seconds", self.seconds)
 
     def restore(self, folder: Path) -> None:
         stored = read_part(folder / "tasks")
         self.tasks, self.asked = read_tasks(folder / "tasks"), stored["asked"]
         self.timing = Timing(**stored.get("timing", {}))  # Up to version 2, a run kept none.
+        self.seconds = read_tensors(folder / "seconds") if (folder / "seconds").is_dir() else {}
 
-    def plans(self, name: str) -> TaskPlans:
-        if name not in self._plans:
+    def plans(self, name: str, *, obeying: bool = False) -> TaskPlans:
+        """The task's plans. With `obeying`, they keep to its written graph even if it has videos."""
+        if (name, obeying) not in self._plans:
+            task, grows = self.tasks[name], self.planner.grows_plans(name)
+            if obeying and (graph := as_obeyed(task)):
+                task, grows = graph, True
             pads = self.settings.short_videos == "pad"
-            self._plans[name] = TaskPlans(name, self.tasks[name], self.planner, pads=pads)
-        return self._plans[name]
+            self._plans[name, obeying] = TaskPlans(name, task, self.planner, grows=grows, pads=pads)
+        return self._plans[name, obeying]
 
     def _all_pairs(self, name: str) -> Table:
         """The task's plans of three steps. Two weights do not need those of a large task to be grown."""
@@ -229,7 +239,7 @@ def _accounts(plans: TaskPlans, rows: Tensor, shares: Tensor) -> tuple[list[list
     if plans.task.videos:
         return done, rows, shares
     is_same = (actions == actions[best[queries]]).all(1)
-    merit = (shares - passed_over(plans.task, rows[:, 1:]).sum(1)).masked_fill(~is_same, -math.inf)
+    merit = (shares - faults(plans.task, rows[:, 1:])).masked_fill(~is_same, -math.inf)
     chosen = rows[ranks(queries, merit) == 0]
     return done, chosen, queries.bincount(shares * is_same)[chosen[:, 0]]
 
@@ -239,6 +249,7 @@ class TableSearch(TaskTables):
 
     midway = MIDWAY
     surprise = SURPRISE
+    advises = False  # Whether it tells a user what to do next, and does not predict what someone did.
 
     def between(
         self,
@@ -271,12 +282,12 @@ class TableSearch(TaskTables):
         videos, tally = [_relative(video) for video in so_far], Tally(len(so_far), self.keep)
         followed, done = [], dict[int, list[int]]()
         for name, queries in _contenders(self, videos, tasks).items():
-            plans = self.plans(name)
+            plans = self.plans(name, obeying=self.advises)
             next_step = partial(plans.next_step, from_start=True)
             for some in queries.split(max(1, 2**16 // len(plans.ids))):
                 seen = [videos[query][:, plans.ids[:-1]] for query in some]
                 rows, shares, evidence = follow(next_step, seen, horizon, self.midway, self.surprise)
-                evidence += math.log(len(plans.task.videos) + 1)
+                evidence += math.log(len(self.tasks[name].videos) + 1)
                 tally.add_mass(some, name, [horizon], evidence[:, None])
                 followed.append((plans, next_step, some, evidence, *_accounts(plans, rows, shares)))
         winners = torch.stack([*tally.tasks.values()]).argmax(0)

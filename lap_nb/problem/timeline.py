@@ -41,7 +41,8 @@ def learn_timing(videos: Sequence[Video], actions: int) -> Timing:
     gaps = [later.start - step.end for video in videos for step, later in pairwise(video.steps)]
     pauses = [gap for gap in gaps if gap >= 1]
     seconds = [round(fmean([usual, *durations[action]]), 2) for action in range(actions)]
-    return Timing(seconds, fmean([Timing.pause_seconds, *pauses]), (len(pauses) + 1) / (len(gaps) + 2))
+    share = min(0.9, max(0.1, (len(pauses) + 1) / (len(gaps) + 2)))
+    return Timing(seconds, fmean([Timing.pause_seconds, *pauses]), share)
 
 # %% ../../nbs/1_problem/details/20_timeline.ipynb #fb09cb27
 Array = NDArray[np.float64]

@@ -19,12 +19,12 @@ from ..problem.observations import Glimpse
 from ..problem.parts import cached_tensors, read_tensors, write_tensors
 from ..problem.roles import IMPOSSIBLE, Recogniser
 from ..problem.rows import held_out, video_folds
+from ..problem.seconds import narrowed
 from ..problem.text_encoders import TextOptions, description_embeddings
 from ..problem.training_data import TrainingData, observe_ends
 from ..problem.windows import make_windows
 from .examples import Examples, fit_examples, fit_shares
 from .prototypes import description_basis, fit_prototypes
-from .seconds import fit_seconds, labelled_seconds, narrowed, score_seconds, still_seconds
 from ..video.clips import Clips
 
 # %% ../../nbs/4_procedure/details/01_recogniser.ipynb #190855e6
@@ -133,39 +133,10 @@ def unknown_bar(familiarity: Tensor) -> Tensor:
     return low - (typical - low) / 2 - 0.1
 
 # %% ../../nbs/4_procedure/details/01_recogniser.ipynb #733cfacf
-def _fitted_seconds(data: TrainingData, basis: Tensor) -> dict[str, Tensor]:
-    labelled, least_change = labelled_seconds(data)
-    actions = [step.action for video in data.dataset.split("train") for step in video.steps]
-    steps = torch.tensor(actions).bincount(minlength=len(basis)).float()
-    fitted = cached_tensors(
-        data, "seconds", [labelled, steps, basis], lambda: fit_seconds(labelled, steps, basis)
-    )
-    return fitted | {"least change": least_change}
-
-
-def _second_scores(recogniser: Recogniser, tensors: Mapping[str, Tensor], rows: Tensor) -> Tensor:
-    is_still = still_seconds(rows, tensors["least change"])
-    smooth = functional.avg_pool1d(rows.T, 3, stride=1, padding=1, count_include_pad=False).T
-    is_unknown = recogniser.is_unknown(Clips(smooth[:, None], torch.zeros_like(is_still)))
-    is_unknown &= recogniser.is_unknown(Clips(rows[:, None], torch.zeros_like(is_still)))
-    scores = torch.full((len(rows), len(tensors["prototypes"])), IMPOSSIBLE)
-    scores[:, -1], may_be_work = 0, ~(is_still | is_unknown)
-    if may_be_work.any():
-        scores[may_be_work] = score_seconds(rows[may_be_work], tensors)
-    return scores
-
-# %% ../../nbs/4_procedure/details/01_recogniser.ipynb #069ec3d5
-def _bar_of_the_method(calibration: Path) -> Tensor:
-    """Up to version 2 of the run format, the method kept the threshold, if anything did."""
-    kept = read_tensors(calibration) if calibration.is_dir() else {}
-    return kept.get("bar", torch.tensor(-torch.inf))
-
-# %% ../../nbs/4_procedure/details/01_recogniser.ipynb #128339fa
 class MeanPrototypes(Recogniser):
     """Each action's mean clip, shrunk towards the mean of all."""
 
     saved_in = "centres"
-    seconds: dict[str, Tensor] | None = None
 
     def basis(self, data: TrainingData) -> Tensor:
         return torch.zeros(len(data.dataset.actions), 0)
@@ -190,19 +161,18 @@ class MeanPrototypes(Recogniser):
             self.tensors |= cached_tensors(
                 data, "shares", [seen, basis], lambda: {"shares": _cross_validated_shares(seen, basis)}
             )
-        if data.dataset.videos[0].step_features is None:
-            self.seconds = _fitted_seconds(data, basis)
 
     def save(self, folder: Path) -> None:
         write_tensors(folder, self.tensors)
-        if self.seconds:
-            write_tensors(folder / "seconds", self.seconds)
 
     def restore(self, folder: Path) -> None:
         self._use(read_tensors(folder))
-        self.seconds = read_tensors(folder / "seconds") if (folder / "seconds").is_dir() else None
-        if "bar" not in self.tensors:
-            self.tensors["bar"] = _bar_of_the_method(folder.with_name("calibration"))
+        if (
+            "bar" not in self.tensors
+        ):  # Up to version 2 of the run format, the method kept it, if anything did.
+            calibration = folder.with_name("calibration")
+            kept = read_tensors(calibration) if calibration.is_dir() else {}
+            self.tensors["bar"] = kept.get("bar", torch.tensor(-torch.inf))
 
     def _use(self, tensors: dict[str, Tensor]) -> None:
         self.tensors, self.scorer = tensors, Scorer(tensors)
@@ -213,9 +183,6 @@ class MeanPrototypes(Recogniser):
             return self.scorer.by_prototypes(clips)
         both, is_still = self.scorer.by_both(clips), (clips.features.diff(dim=1) == 0).flatten(1).all(1)
         return torch.where(is_still[:, None], both[..., 0], both @ self.tensors["shares"])
-
-    def second_scores(self, recording: Clips) -> Tensor | None:
-        return _second_scores(self, self.seconds, recording.features[:, 0]) if self.seconds else None
 
     def familiarity(self, clips: Clips) -> Tensor:
         """A number for each clip that falls with its distance from the nearest prototype."""

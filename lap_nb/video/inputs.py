@@ -137,7 +137,7 @@ class InputReader:
     rows: int
     width: int
     is_goal: bool = False
-    whole: bool = False
+    spacing: int = 0  # If not 0, the whole is read: every row, or a frame every so many seconds.
 
     def read(self, source: Source) -> Clips:
         """The glimpse, or the glimpses, that `source` holds."""
@@ -167,7 +167,7 @@ class InputReader:
     def _from_features(self, array: NDArray[np.generic], label: object) -> Clips:
         if not self.width:
             raise LapError(label, "holds features, but this run reads pixels", "Give a video or an image.")
-        if self.whole and array.ndim == 2 and len(array) > 3:
+        if self.spacing and array.ndim == 2 and len(array) > 1:
             return self._clips(fit_features(array, False, len(array), self.width, label)[:, None], spacing=1)
         return self._clips(fit_features(array, self.is_goal, self.rows, self.width, label)[None])
 
@@ -184,8 +184,8 @@ class InputReader:
                 read_image(path)  # It was meant as a picture, so its fault is best told as one.
             raise
         views, spacing = [View(recording, input_seconds(recording.length, self.is_goal), self.is_goal)], 0
-        if self.whole and recording.length > 3:
-            spacing = 3 if self.rows == 1 else 1  # As many frames a second as the run was trained with.
+        if self.spacing and recording.length > self.spacing:
+            spacing = self.spacing
             middles = range(spacing // 2, recording.length, spacing)
             views = [View(recording, (second, second, second), False) for second in middles]
         features = np.zeros((len(views), self.rows, 0), np.float32)
