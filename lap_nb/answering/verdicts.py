@@ -48,7 +48,7 @@ def contradiction(tasks: Collection[Task], start: int, goal: int, horizon: Lengt
 # %% ../../nbs/lib/answering/04_verdicts.ipynb #b71de4c3
 Ask = Callable[[Lengths, str | None, bool], Prediction]  # A length, a task, and whether to swap the ends.
 SWAPPED_LEAD = {"written": 0.4, "filmed": 3.0}  # In log-odds.
-IF_REREAD, IF_UNSEEN = 1 / 3, 1 / 10  # The least probability of a length, beside the likeliest one.
+IF_REREAD, IF_UNSEEN = 1 / 2, 1 / 10  # The least probability of a length, beside the likeliest one.
 
 
 @dataclass(frozen=True)

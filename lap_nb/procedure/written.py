@@ -56,7 +56,7 @@ class Untrained(Procedure):
         self.tasks = {one.task: Task((), one.actions, one.edges) for one in self.procedures}
         search = counting_search(self.tasks, len(self.steps))
         search.midway, search.surprise, search.keep = 0.9, 0.3, settings.top_plans
-        search.calibration["weights"] = torch.tensor([50.0, 0.0])
+        search.calibration["weights"] = torch.tensor([40.0, 0.0])
         recogniser = ImageText(settings, hardware, self.descriptions)
         self.held_parts = {"recogniser": recogniser, "planner": search.planner}
         super().__init__(settings, hardware)
