@@ -21,7 +21,7 @@ from .prediction import END, Prediction, rank_plans
 from .roles import IMPOSSIBLE
 from .tasks import Task, distinct, padded, ranks
 
-# %% ../../nbs/1_problem/details/11_tables.ipynb #00ac1a24
+# %% ../../nbs/1_problem/details/11_tables.ipynb #426eb2a1
 KEPT = 8
 Search = tuple[Tensor, Tensor, Tensor]  # Distinct plans of one length, their weights and their mass.
 
@@ -52,14 +52,17 @@ def tabulate(ids: Tensor, searches: Sequence[Search]) -> Table:
     rank = ranks(pair, torch.cat(weights))
     kept = rank < KEPT
     places = pair[kept], rank[kept]
-    plans = [functional.pad(ids[some], (0, lengths[-1] - some.shape[1]), value=END) for some in found]
+    plans = [
+        functional.pad(ids[some[rows]], (0, lengths[-1] - some.shape[1]), value=END)
+        for some, rows in zip(found, kept.split([*map(len, found)]), strict=True)
+    ]
     no_mass = torch.zeros(len(pairs), len(lengths), dtype=torch.double)
     return Table(
         ids[pairs],
         pairs[:, 0],
         pairs.new_zeros(len(pairs), KEPT).index_put_(places, torch.arange(int(kept.sum()))),
         no_mass.new_zeros(len(pairs), KEPT).index_put_(places, torch.cat(weights)[kept]),
-        torch.cat(plans)[kept],
+        torch.cat(plans),
         no_mass.index_put_((pair, column), torch.cat(mass), accumulate=True),
         lengths,
     )

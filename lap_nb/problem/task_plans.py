@@ -37,7 +37,7 @@ def _next_step(planner: Planner, name: str, actions: Tensor, histories: Tensor) 
         logits[rows] = checked(found, describe_part(planner), "logits", shape)[:, ids].float()
     return logits.nan_to_num(neginf=IMPOSSIBLE).softmax(1).clamp(min=1e-20)[places]
 
-# %% ../../nbs/1_problem/details/19_task_plans.ipynb #0deed662
+# %% ../../nbs/1_problem/details/19_task_plans.ipynb #f4741566
 Lengths = int | range | None  # Of a plan: that many steps, a number in that range, or any.
 LONGEST = 64  # Unless a graph is longer.
 MOST_KEPT = 2**24  # Numbers in the kept plans of one task.
@@ -73,6 +73,13 @@ class TaskPlans:
     def _lengths(self, horizon: Lengths) -> Sequence[int]:
         longest = max(2, len(self.task.steps), min(self.task.longest, LONGEST))
         return [horizon] if isinstance(horizon, int) else horizon or range(2, longest + 1)
+
+    def starts_at_once(self, horizon: Lengths) -> int:
+        """How many first steps one table may have, which bounds its memory."""
+        symbols = len(self.counts)
+        if self.is_counted:
+            return symbols
+        return max(1, min(2**14, MOST_KEPT // 2 // sum(self._lengths(horizon))) // symbols)
 
     def _tabulate(self, searches: list[Search], horizon: Lengths) -> Table:
         nothing = torch.zeros(0, dtype=torch.double)

@@ -148,7 +148,7 @@ def _as_written(written: Corpus, histories: Tensor, probability: Tensor) -> Tens
     allowed = probability * torch.where(blocked | spent, 0.03, 1.0)
     return allowed / allowed.sum(1, keepdim=True)
 
-# %% ../../nbs/4_procedure/details/00_task.ipynb #c825b5aa
+# %% ../../nbs/4_procedure/details/00_task.ipynb #19aaa3dc
 class TaskModel(Task):
     """A task with the counts and statistics of its next step."""
 
