@@ -26,7 +26,7 @@ lab: .venv/ready
 	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.app_settings_dir=.jupyter nbs/tour.ipynb
 
 figures: .venv/ready
-	$(BIN)/lap-nb figures --dataset "$(DATASET)" --data "$(DATA)" --out figures
+	$(BIN)/lap-nb figures --dataset "$(DATASET)" $(if $(filter demo,$(DATASET)),,--data "$(DATA)") --out figures
 
 .venv/ready: settings.ini setup.py constraints.txt
 	$(PYTHON) -m venv .venv

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api.ipynb #d2bfa8e8
+# %% ../nbs/api.ipynb #cf8e7be7
 from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
@@ -24,7 +24,7 @@ _HOMES = {
     "figures": "reports.report",
     "explore": "explorer.widget",
     "load_dataset": "runs.runner",
-    "write_dataset": "importing.writing",
+    "write_dataset": "importing.from_python",
     "read_written": "written.procedures",
     "review_graphs": "authoring.review",
     "Method": "problem.method",

@@ -19,7 +19,14 @@ from lap_nb.runs.presets import resolve_settings
 EXCUSED = {
     "chooses the experiment": {"dataset", "method", "horizon", "seed", "preset", "top_plans"},
     "says where and how to compute": {"cache", "device", "precision", "shards"},
-    "says how the data is stored": {"data", "features", "media", "feature_rate", "feature_layout"},
+    "says how the data is stored": {
+        "data",
+        "features",
+        "media",
+        "feature_rate",
+        "feature_layout",
+        "check_rate",
+    },
     "is for datasets that the paper lacks": {"demo_videos", "per_second", "split_seed", "fold"},
     "is read only by a stand-in, itself a swap": {
         *("decoder", "captioner_width", "lora_rank", "captioner_frame_size"),

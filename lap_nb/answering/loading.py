@@ -134,7 +134,7 @@ class Adviser:
         names = [action.name for action in self.actions]
         return learned_graph(task, transitions, names, plan) if transitions else None
 
-# %% ../../nbs/lib/answering/00_loading.ipynb #ea5d2054
+# %% ../../nbs/lib/answering/00_loading.ipynb #4b86ea79
 @lru_cache(maxsize=2)
 def _untrained(procedures: tuple[Written, ...], settings: Settings, model: str) -> Untrained:
     return Untrained(settings, choose_hardware(settings.device), procedures)
@@ -148,6 +148,8 @@ def _is_written(path: Path) -> bool:
 
 
 def _from_written(path: Path, top: int, device: str, given: Mapping[str, Any]) -> Adviser:
+    given = dict(given)
+    procedures = read_written(path, reading=given.pop("reading", None))
     for name in sorted(given.keys() - {"frame_encoder", "text_encoder"}):
         raise LapError(path, f"is a written procedure, which takes no {name}", f"Leave out {name}.")
     chosen = {
@@ -157,7 +159,7 @@ def _from_written(path: Path, top: int, device: str, given: Mapping[str, Any]) -
         "frame_encoder": IMAGE_TEXT_MODEL,
     }
     settings = resolve_settings({"dataset": "custom", **chosen, **given})
-    method = _untrained(tuple(read_written(path)), settings, model_identity(settings.frame_encoder))
+    method = _untrained(tuple(procedures), settings, model_identity(settings.frame_encoder))
     return Adviser(path, method, method.steps, method.tasks, written=method.procedures)
 
 

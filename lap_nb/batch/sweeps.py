@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Row', 'Point', 'expand_grid', 'table_rows', 'as_markdown', 'write_table', 'Sweep', 'sweep']
 
-# %% ../../nbs/lib/batch/01_sweeps.ipynb #5995df06
+# %% ../../nbs/lib/batch/01_sweeps.ipynb #8d92f85c
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
@@ -18,7 +18,7 @@ import pandas as pd
 
 from .launching import NOTEBOOK, run_locally, run_on_slurm, slurm_options
 from ..core.cache import open_cache
-from ..core.files import check_output, read_json, write_text
+from ..core.files import check_output, check_replaceable, read_json, write_output
 from ..core.messages import LapError, say
 from ..datasets.registry import DATASETS
 from ..problem.parts import used_options
@@ -138,7 +138,7 @@ def table_rows(points: Sequence[Point], runs: Mapping[str, Run], varied: Sequenc
         rows.append(row)
     return rows
 
-# %% ../../nbs/lib/batch/01_sweeps.ipynb #97362e61
+# %% ../../nbs/lib/batch/01_sweeps.ipynb #2d306551
 def as_markdown(rows: Sequence[Row]) -> str:
     """The main columns, for reading."""
     columns = list(rows[0])[: list(rows[0]).index("uses_test_labels")]
@@ -158,8 +158,8 @@ def as_markdown(rows: Sequence[Row]) -> str:
 
 def write_table(folder: Path, rows: Sequence[Row]) -> None:
     """Write `results.csv` and `results.md`."""
-    write_text(folder / "results.csv", as_csv(rows))
-    write_text(folder / "results.md", as_markdown(rows))
+    write_output(folder / "results.csv", as_csv(rows))
+    write_output(folder / "results.md", as_markdown(rows))
 
 # %% ../../nbs/lib/batch/01_sweeps.ipynb #2ae32679
 @dataclass(frozen=True)
@@ -224,7 +224,7 @@ def _collect(points: Sequence[Point], failures: dict[str, str]) -> dict[str, Run
             failures[point.folder.name] = str(error)
     return runs
 
-# %% ../../nbs/lib/batch/01_sweeps.ipynb #6e465b40
+# %% ../../nbs/lib/batch/01_sweeps.ipynb #c07a82c9
 def sweep(
     *,
     out: str | Path,
@@ -243,6 +243,7 @@ def sweep(
         raise LapError("jobs", f"cannot be {jobs}", "Give 1 or more.")
     folder = Path(out).expanduser().resolve()
     check_output(folder, config)
+    check_replaceable(folder / "results.csv", folder / "results.md")
     points = expand_grid(folder, grid, settings, config)
     cluster = None if slurm is None else slurm_options(slurm)
     failures: dict[str, str] = {}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['USUAL', 'KEYS', 'race', 'write_dataset', 'measure_run', 'measure_scaling', 'measure_asking', 'bench', 'summary']
 
-# %% ../../nbs/lib/benchmarks/02_bench.ipynb #13b83a09
+# %% ../../nbs/lib/benchmarks/02_bench.ipynb #f5727fc0
 import multiprocessing
 import os
 import time
@@ -35,7 +35,7 @@ from lap_nb.benchmarks.models import (
 )
 from ..core.cache import open_cache
 from ..core.device import Hardware, choose_hardware
-from ..core.files import check_output, write_document
+from ..core.files import check_output, write_document, write_output
 from ..core.messages import LapError, say, suggest
 from ..datasets.readers import read_benchmark
 from ..datasets.registry import read_dataset
@@ -185,7 +185,7 @@ def _contest(key: str, folder: Path | None, hardware: Hardware) -> tuple[Contest
         return rouge_contest(captions, texts), 1
     return _captioner_contest(key, folder, hardware), 2
 
-# %% ../../nbs/lib/benchmarks/02_bench.ipynb #d2825196
+# %% ../../nbs/lib/benchmarks/02_bench.ipynb #86c36f3b
 _NEED_DATA = {"planning", "captions", "rouge", "professor_forcing", "asking"}
 _SCALED = ("probe", "procedure")
 
@@ -208,7 +208,7 @@ def bench(
     check_output(out, *(data and data / name for name in ("captaincook4d", "coin", "crosstask")))
     hardware = choose_hardware(device)
     result: dict[str, Any] = {"speedup": {}, "seconds": {}, **describe_machine(hardware)}
-    write_document(out, "bench", result)
+    write_document(out, "bench", result, write=write_output)
     for key in (key for key in keys if not key.startswith(("scale", "asking"))):
         say(f"Timing {key}")
         contest, rounds = _contest(key, data, hardware)
@@ -216,13 +216,13 @@ def bench(
         result["speedup"][key] = seconds["plain"] / seconds["ours"]
         if key == "video":
             result["frames_a_second"] = {side: VIDEOS * len(TIMES) / time for side, time in seconds.items()}
-        write_document(out, "bench", result)
+        write_document(out, "bench", result, write=write_output)
     if data and "asking" in keys:
         result["asking"] = measure_asking(data / "captaincook4d", device)
-        write_document(out, "bench", result)
+        write_document(out, "bench", result, write=write_output)
     if methods:
         result["scale"] = measure_scaling(methods, device)
-        write_document(out, "bench", result)
+        write_document(out, "bench", result, write=write_output)
     return result
 
 

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/lib/cli/04_main.ipynb #9d2222d6
+# %% ../../nbs/lib/cli/04_main.ipynb #28cc8783
+import io
+import os
 import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
@@ -14,7 +16,7 @@ from importlib.metadata import version
 from . import planning, preparing, running
 from ..core.messages import LapError
 
-# %% ../../nbs/lib/cli/04_main.ipynb #2d9fbde1
+# %% ../../nbs/lib/cli/04_main.ipynb #05bc643c
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `lap-nb` and return its exit status."""
     parser = ArgumentParser(
@@ -25,8 +27,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     for group in (running, planning, preparing):
         group.add_commands(parsers)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A step's name may have letters that the terminal lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return arguments.handler(arguments) or 0
+        status = arguments.handler(arguments) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except LapError as error:
         print(f"lap-nb: {error}", file=sys.stderr)
         return 1

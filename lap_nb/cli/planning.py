@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan', 'next_', 'add_commands']
 
-# %% ../../nbs/lib/cli/02_planning.ipynb #8a27eb3f
+# %% ../../nbs/lib/cli/02_planning.ipynb #fdfaa86e
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -14,23 +14,26 @@ from pathlib import Path
 from typing import Any
 
 import lap_nb
-from .flags import add_command, add_device, given_settings
+from .flags import add_command, add_device, add_reading, given_settings
 from ..core.messages import LapError
 
-# %% ../../nbs/lib/cli/02_planning.ipynb #111f5eb1
+# %% ../../nbs/lib/cli/02_planning.ipynb #ab523139
 def _ask(question: Callable[..., Any], arguments: Namespace, *given: object) -> None:
-    from lap_nb.core.files import write_text
+    from lap_nb.core.files import check_replaceable, write_output
 
     if arguments.graph and arguments.graph.suffix.lower() != ".svg":
         raise LapError(arguments.graph, "is not the name of an SVG file", "End it in .svg.")
+    if arguments.graph:
+        check_replaceable(arguments.graph)
     options = {"task": arguments.task, "top": arguments.top, "device": arguments.device}
+    options |= {"reading": arguments.reading} if arguments.reading else {}
     answer = question(arguments.run, *given, **options | given_settings(arguments))
     print(json.dumps(asdict(answer), indent=1) if arguments.json else answer)
     if arguments.graph and not answer.graph:
         remedy = "Only a plan from --method procedure, or from a written procedure, has one."
         raise LapError(arguments.graph, "was not written, as this answer has no graph", remedy)
     if arguments.graph:
-        write_text(arguments.graph, answer.graph.svg())
+        write_output(arguments.graph, answer.graph.svg())
 
 
 def plan(arguments: Namespace) -> None:
@@ -40,7 +43,7 @@ def plan(arguments: Namespace) -> None:
 def next_(arguments: Namespace) -> None:
     _ask(lap_nb.next_steps, arguments, arguments.so_far)
 
-# %% ../../nbs/lib/cli/02_planning.ipynb #357bc866
+# %% ../../nbs/lib/cli/02_planning.ipynb #837a056b
 def _add_question(parsers: Any, handler: Callable[[Namespace], None], summary: str) -> ArgumentParser:
     parser = add_command(parsers, handler, summary, ["method"])
     parser.add_argument("run", type=Path, help="a run folder, or a written procedure such as recipe.md")
@@ -50,6 +53,7 @@ def _add_question(parsers: Any, handler: Callable[[Namespace], None], summary: s
     parser.add_argument("--top", type=int, default=5, metavar="N", help="plans to show (default 5)")
     parser.add_argument("--json", action="store_true", help="print everything as JSON")
     parser.add_argument("--graph", type=Path, metavar="FILE.svg", help="draw the task with the best plan")
+    add_reading(parser)
     add_device(parser)
     return parser
 

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['fetch', 'import_', 'check', 'score', 'describe', 'graphs', 'add_commands']
 
-# %% ../../nbs/lib/cli/03_preparing.ipynb #cf13ff99
+# %% ../../nbs/lib/cli/03_preparing.ipynb #e7b1453f
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import lap_nb
-from .flags import add_command, given_settings, split_pairs
+from .flags import add_command, add_reading, given_settings, split_pairs
 from ..core.messages import LapError, suggest
 
-# %% ../../nbs/lib/cli/03_preparing.ipynb #1b093282
+# %% ../../nbs/lib/cli/03_preparing.ipynb #6d8d8c99
 def fetch(arguments: Namespace) -> None:
     from lap_nb.datasets.fetch import fetch_dataset
 
@@ -26,20 +26,18 @@ def import_(arguments: Namespace) -> None:
     from lap_nb.importing.writing import import_steps
 
     columns = dict(split_pairs(arguments.columns, "--columns"))
-    options = {name: getattr(arguments, name) for name in ("fps", "tier", "fold")}
+    options = {name: getattr(arguments, name) for name in ("fps", "tier", "fold", "skip")}
     print(import_steps(arguments.source, arguments.out, columns=columns, **options))
 
 
 def _reading_settings(pairs: list[str]) -> dict[str, Any]:
     """The few settings that change how a folder is read."""
+    from lap_nb.datasets.custom import READING
     from lap_nb.runs.presets import all_settings
 
-    given, known = (
-        dict(split_pairs(pairs, "--set")),
-        ("feature_rate", "feature_layout", "split_seed", "folds", "fold"),
-    )
-    if others := [name for name in given if name not in known]:
-        raise LapError(f"setting {others[0]!r}", "plays no part in a check", suggest(others[0], known))
+    given = dict(split_pairs(pairs, "--set"))
+    if others := [name for name in given if name not in READING]:
+        raise LapError(f"setting {others[0]!r}", "plays no part in a check", suggest(others[0], READING))
     return all_settings({"dataset": "custom", **given}).model_dump(include={*given})
 
 
@@ -51,8 +49,10 @@ def check(arguments: Namespace) -> int:
     if (folder := arguments.folder or arguments.data) is None:
         raise LapError("lap-nb check", "was given no folder", "Name the folder that holds steps.csv.")
     if Path(folder).is_file() and Path(folder).suffix.lower() in SUFFIXES:
-        print(*read_written(Path(folder)), sep="\n\n")
+        print(*read_written(Path(folder), reading=arguments.reading), sep="\n\n")
         return 0
+    if arguments.reading:
+        raise LapError(folder, "is not a written procedure", "Leave out --reading.")
     found = inspect_folder(folder, decode=True, **_reading_settings(arguments.set))
     problems = found.problems
     try:
@@ -111,7 +111,7 @@ def graphs(arguments: Namespace) -> None:
     path = write_graphs(*_writing(arguments, "graphs.json"), frames=3 if arguments.frames else None)
     print(f"Wrote {path}. Review it with lap_nb.review_graphs, then run with --set graphs={path}")
 
-# %% ../../nbs/lib/cli/03_preparing.ipynb #987d867f
+# %% ../../nbs/lib/cli/03_preparing.ipynb #a1aa5a43
 def add_commands(parsers: Any) -> None:
     """Add these commands to `lap-nb`."""
     parser = add_command(parsers, fetch, "Download a dataset's annotations.")
@@ -121,19 +121,25 @@ def add_commands(parsers: Any) -> None:
     parser = add_command(parsers, import_, "Write steps.csv from annotations in another form.")
     parser.add_argument("source", type=Path, nargs="+", metavar="SOURCE", help="a file or a folder")
     parser.add_argument("--out", type=Path, default=Path("steps.csv"), metavar="FILE.csv", help="a new file")
-    about = "a table's columns, such as action=verb+noun start=start_frame"
+    about = "a table's columns, by name or number: action=verb+noun start=2"
     parser.add_argument(
         "--columns", action="extend", nargs="+", default=[], metavar="OURS=THEIRS", help=about
     )
     parser.add_argument("--fps", type=float, metavar="N", help="the source's times count frames, N a second")
     parser.add_argument("--tier", metavar="NAME", help="the ELAN tier or Label Studio control with the steps")
-    parser.add_argument("--fold", type=int, metavar="N", help="the split of frame-wise labels (default 1)")
+    parser.add_argument(
+        "--fold", type=int, metavar="N", help="the fold of a splits/ folder (default: its first)"
+    )
+    parser.add_argument(
+        "--skip", action="extend", nargs="*", metavar="LABEL", help="labels that are not steps"
+    )
     parser = add_command(
         parsers, check, "List every problem in a custom dataset's folder, or show how a recipe is read."
     )
     parser.add_argument("folder", nargs="?", metavar="DIR")
     parser.add_argument("--data", metavar="DIR", help="the same, spelt as for run")
-    about = "feature_rate, feature_layout or split_seed, as for run"
+    add_reading(parser)
+    about = "the settings that choose, read and split the files, as for run"
     parser.add_argument("--set", action="extend", nargs="+", default=[], metavar="NAME=VALUE", help=about)
     parser = add_command(
         parsers, score, "Score predictions from any codebase.", ["dataset", "data", "horizon"]

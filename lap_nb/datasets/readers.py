@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_benchmark']
 
-# %% ../../nbs/lib/datasets/10_readers.ipynb #e8b10762
+# %% ../../nbs/lib/datasets/10_readers.ipynb #eabfd93a
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,12 +15,13 @@ from typing import Any
 from ..core.messages import LapError, progress, say
 from .benchmark import Layout, understanding
 from .layouts import BENCHMARKS, find_folder, find_layout, match_files
-from .media import Media, check_fit, rate_notes, width_problems
+from .media import Media, width_problems
+from .rates import check_rates, rate_notes
 from ..problem.dataset import Dataset, Video
 from ..video.decoding import VIDEO_SUFFIXES
 from ..video.features import FeatureLayout
 
-# %% ../../nbs/lib/datasets/10_readers.ipynb #95a9ee66
+# %% ../../nbs/lib/datasets/10_readers.ipynb #0f357622
 def _survey(
     videos: tuple[Video, ...], media: Media, kind: str, rate: float | None, layout: FeatureLayout
 ) -> dict[str, str]:
@@ -39,12 +40,6 @@ def _survey(
             if not is_empty and problem not in problems.values():
                 say(f"Leaving out a video. {error}")
             problems[video.name] = problem
-    last_ends = {video.name: max(step.end for step in video.steps) for video in videos if video.steps}
-    doubts = check_fit(media.folder, media.extents, last_ends, layout)
-    for doubt in (*width_problems(media.files, media.extents), *doubts):
-        if doubt.is_error:
-            raise LapError(doubt.place, doubt.cause, doubt.remedy)
-        say(str(doubt))
     return problems
 
 # %% ../../nbs/lib/datasets/10_readers.ipynb #599f33b6
@@ -97,7 +92,7 @@ def _account(
         notes["steps_past_the_end"] = late
     return replace(dataset, videos=tuple(kept), notes=notes)
 
-# %% ../../nbs/lib/datasets/10_readers.ipynb #f691fc54
+# %% ../../nbs/lib/datasets/10_readers.ipynb #2fbbd8fa
 def read_benchmark(
     name: str,
     folder: Path | str,
@@ -109,6 +104,7 @@ def read_benchmark(
     media: str = "auto",
     feature_rate: float | None = None,
     feature_layout: FeatureLayout = "time-first",
+    check_rate: bool = True,
     fold: int | None = None,
 ) -> Dataset:
     """Benchmark `name` from `folder`, cut down to the videos that have labels and, if any do, pictures."""
@@ -148,6 +144,10 @@ def read_benchmark(
         )
         for video in dataset.videos
     )
+    if check_rate and feature_files:
+        check_rates(next(iter(feature_files.values())).parent, videos, found.extents)
+    if odd := width_problems(found.files, found.extents):
+        raise LapError(odd[0].place, odd[0].cause, odd[0].remedy)
     notes = {"split": [path.name for path in layout.split_files], "media": kind, **dataset.notes}
     notes |= rate_notes(found.extents) | ({"split_note": layout.note} if layout.note else {})
     dataset = replace(dataset, videos=videos, notes=notes, features_by_fold=features_by_fold)

@@ -52,7 +52,7 @@ def quoted(value: object) -> str:
     text = str(value)
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
-# %% ../../nbs/lib/datasets/06_sheets.ipynb #f7080eba
+# %% ../../nbs/lib/datasets/06_sheets.ipynb #d6b3d217
 MAX_BYTES, MAX_ROWS, HEADER_WITHIN = 50_000_000, 200_000, 100
 Cell = str | float
 IsHeader = Callable[[Sequence[Cell]], bool]
@@ -64,7 +64,6 @@ class Sheet:
 
     rows: dict[int, list[Cell]]
     separator: str
-    problems: list[Problem]
 
 
 def _check_size(path: Path, size: int, rows: int = 0) -> None:
@@ -84,7 +83,7 @@ def tidy(text: str) -> str:
     """`text` with composed accents, single spaces and no invisible characters."""
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
 
-# %% ../../nbs/lib/datasets/06_sheets.ipynb #2bdbe8a7
+# %% ../../nbs/lib/datasets/06_sheets.ipynb #2cc0967c
 _SAVE_AS_UTF8 = 'Save it as "CSV UTF-8" or as an xlsx workbook.'
 
 
@@ -98,8 +97,7 @@ def _find_header(lines: Sequence[str], is_header: IsHeader) -> tuple[int, str] |
 
 
 def _read_separated(path: Path, is_header: IsHeader) -> Sheet | None:
-    doubts: list[LapError] = []
-    text = read_text(path, _SAVE_AS_UTF8, doubts.append)
+    text = read_text(path, _SAVE_AS_UTF8)
     _check_size(path, 0, text.count("\n"))
     lines = io.StringIO(text).readlines()
     if not (found := _find_header(lines, is_header)):
@@ -117,7 +115,7 @@ def _read_separated(path: Path, is_header: IsHeader) -> Sheet | None:
     except csv.Error as error:
         remedy = "Put the whole cell between double quotes, and double any quote inside it."
         raise LapError(path, f"row {number} has a misplaced or unclosed quote ({error})", remedy) from error
-    return Sheet(rows, separator, [Problem.from_error(path, doubt, is_error=False) for doubt in doubts])
+    return Sheet(rows, separator)
 
 # %% ../../nbs/lib/datasets/06_sheets.ipynb #3e20017e
 def _shown(cell: Any) -> Cell:
@@ -133,7 +131,7 @@ def _shown(cell: Any) -> Cell:
         return str(value).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
     return value if isinstance(value, float) else "" if value is None else tidy(str(value))
 
-# %% ../../nbs/lib/datasets/06_sheets.ipynb #9f0f5bd1
+# %% ../../nbs/lib/datasets/06_sheets.ipynb #796b219b
 def _read_workbook(path: Path, raw: bytes, is_header: IsHeader) -> Sheet | None:
     import openpyxl
 
@@ -151,7 +149,7 @@ def _read_workbook(path: Path, raw: bytes, is_header: IsHeader) -> Sheet | None:
     if len(found) > 1:
         cause = f"has a table on more than one sheet ({', '.join(map(quoted, found))})"
         raise LapError(path, cause, "Join them into one sheet, or hide the others.")
-    return next((Sheet(table, "", []) for table in found.values()), None)
+    return next((Sheet(table, "") for table in found.values()), None)
 
 
 def read_sheet(path: Path, is_header: IsHeader) -> Sheet | None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['local_settings', 'Footage']
 
-# %% ../../nbs/lib/explorer/00_footage.ipynb #b5980a1f
+# %% ../../nbs/lib/explorer/00_footage.ipynb #f6e5d251
 from functools import cached_property
 from pathlib import Path
 
@@ -14,19 +14,22 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from ..core.messages import LapError
-from ..datasets.registry import DATASETS, read_dataset
+from ..datasets.registry import DATASETS, reopen_dataset
 from ..problem.dataset import Dataset, Video
 from ..problem.observations import Glimpse
 from ..problem.scoring import window_record
 from ..problem.windows import Window, make_windows
 from ..runs.catalogue import Settings
+from ..runs.presets import upgraded_settings
 from ..runs.run_folder import Run
 from ..video.encoding import glimpse_reader, whole_seconds
 
-# %% ../../nbs/lib/explorer/00_footage.ipynb #ee12b171
+# %% ../../nbs/lib/explorer/00_footage.ipynb #c8cac009
 def local_settings(run: Run, data: str | Path | None = None) -> Settings:
     """The settings of `run`, for reading its dataset on this machine."""
-    stored = {name: value for name, value in run.metrics["settings"].items() if name in Settings.model_fields}
+    stored = {
+        name: value for name, value in upgraded_settings(run.metrics).items() if name in Settings.model_fields
+    }
     if stored.get("cache") and not Path(stored["cache"]).is_dir():
         stored["cache"] = None
     if data is not None:
@@ -37,7 +40,7 @@ def local_settings(run: Run, data: str | Path | None = None) -> Settings:
         theirs = {error["loc"][0] for error in errors.errors()}
         return Settings(**{name: value for name, value in stored.items() if name not in theirs})
 
-# %% ../../nbs/lib/explorer/00_footage.ipynb #f89d7b20
+# %% ../../nbs/lib/explorer/00_footage.ipynb #3b258038
 class Footage:
     """The videos behind `run`, in the folder `data` if they have moved."""
 
@@ -50,7 +53,7 @@ class Footage:
         if DATASETS[self.settings.dataset].needs_folder and not (folder and Path(folder).is_dir()):
             return LapError(folder, "is not here", "If the data has moved, use explore(..., data=FOLDER).")
         try:
-            return read_dataset(self.settings)
+            return reopen_dataset(self.settings)
         except LapError as error:
             return error
 

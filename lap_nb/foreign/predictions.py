@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score']
 
-# %% ../../nbs/lib/foreign/00_predictions.ipynb #7bec8739
+# %% ../../nbs/lib/foreign/00_predictions.ipynb #e5fa83a4
 import json
 import re
 from collections import Counter, defaultdict, deque
@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..core.files import check_output, read_json, read_text, write_json
+from ..core.files import check_output, check_replaceable, read_json, read_text, write_json, write_output
 from ..core.messages import LapError
 from ..datasets.benchmark import entry_name, understanding
 from ..datasets.registry import read_dataset
@@ -161,7 +161,7 @@ def _against(path: Path, records: _Records, windows: list[Window], question: str
         example = json.dumps([window.video.name, window.first_step])
         raise LapError(path, f"lacks {len(unmatched):,} windows, such as {example}", remedy)
 
-# %% ../../nbs/lib/foreign/00_predictions.ipynb #3d0a3fd0
+# %% ../../nbs/lib/foreign/00_predictions.ipynb #f8ee5184
 _PROTOCOL = {"dataset", "horizon", "evaluate_on", "question", "give_task", "short_videos", "vocabulary",
              "split_file", "split_seed", "folds", "fold", "unseen_fold", "unseen_videos",
              "train_videos", "history"}  # fmt: skip
@@ -184,12 +184,13 @@ def _check_out(out: Path, path: Path, settings: dict[str, Any]) -> bool:
     """Whether `out` is to be a run folder."""
     check_output(out, path, *(settings.get(name) for name in ("data", "split_file")))
     if out.suffix.lower() == ".json" or out.is_file():
+        check_replaceable(out)
         return False
     if out.is_dir() and any(out.iterdir()):
         raise LapError(out, "is not empty", "Choose another --out: a new folder, or a .json file.")
     return True
 
-# %% ../../nbs/lib/foreign/00_predictions.ipynb #5c385a03
+# %% ../../nbs/lib/foreign/00_predictions.ipynb #1256eeeb
 def score(
     predictions: str | Path,
     *,
@@ -248,5 +249,5 @@ def score(
         }
         _save(target, metrics | context, lines, dataset)
     elif target:
-        write_json(target, metrics)
+        write_json(target, metrics, write_output)
     return metrics

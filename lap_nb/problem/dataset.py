@@ -72,7 +72,7 @@ def chain_edges(length: int) -> tuple[tuple[int, int], ...]:
     """The edges of a plain list."""
     return tuple((place, place + 1) for place in range(length - 1))
 
-# %% ../../nbs/1_problem/details/00_dataset.ipynb #6530b039
+# %% ../../nbs/1_problem/details/00_dataset.ipynb #7aff6e5e
 @dataclass(frozen=True)
 class Video:
     """One recording, with its steps in the order that windows follow. A `group` is never split up."""
@@ -110,6 +110,7 @@ class Dataset:
     find_written: Callable[["Dataset"], dict[str, Written]] | None = field(default=None, compare=False)
     features_by_fold: bool = False  # Whether each fold has its own, from a network that saw its labels.
     tasks_from_labels: bool = False  # Whether an action's task was read from the videos, test videos too.
+    is_seeded: bool = False  # Whether `split_seed` chose the split.
 
     @property
     def has_pictures(self) -> bool:

@@ -87,7 +87,7 @@ class _Question(Options):
     unseen_videos: Whole = Field(0, description="Give back this many training videos of each of those tasks.")
     train_videos: Count | None = Field(None, description="Keep this many training videos of each task.")
 
-# %% ../../nbs/1_problem/details/01_settings.ipynb #c1306799
+# %% ../../nbs/1_problem/details/01_settings.ipynb #af0ef4b1
 FRAME_SETTINGS = {"frame_encoder", "frame_size", "frames_per_glimpse"}  # They bear on video files alone.
 
 
@@ -106,9 +106,9 @@ class _Data(Options):
     )
     observation: Literal["kepp", "pdpp"] = Field("kepp", description="Which three seconds a glimpse covers.")
     per_second: bool = Field(False, description="Use CaptainCook4D's per-second features.")
-    features: File = Field(None, description="A folder of feature files for a benchmark, if not the usual.")
+    features: File = Field(None, description="A folder of feature files, if not the usual one.")
     media: Literal["auto", "features", "videos"] = Field(
-        "auto", description="Which to use if a benchmark has both."
+        "auto", description="Which to use if the data has both."
     )
     frame_encoder: Model = Field(
         "google/siglip-base-patch16-224", description="A hub name, folder or `milnce:DIR`."
@@ -122,6 +122,7 @@ class _Data(Options):
     feature_layout: Literal["time-first", "width-first"] = Field(
         "time-first", description="The order of a feature file's axes."
     )
+    check_rate: bool = Field(True, description="Stop if the labels show that the features have another rate.")
     descriptions: str = Field("elaborated", description="`elaborated`, `names`, or a descriptions file.")
 
 # %% ../../nbs/1_problem/details/01_settings.ipynb #d31f31cd

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DIFFERENCE', 'Columns', 'ALL_TASKS', 'estimate', 'side_by_side', 'stack', 'comparison_plot', 'Comparison', 'compare']
 
-# %% ../../nbs/lib/reports/05_comparing.ipynb #308f7e38
+# %% ../../nbs/lib/reports/05_comparing.ipynb #9150c5a8
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ import seaborn
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from ..core.files import check_output, write_text
+from ..core.files import check_output, check_replaceable, write_output
 from ..core.messages import LapError, suggest
 from ..core.parameters import as_names
 from ..problem.scoring import LABELS, METRICS, bootstrap_interval
@@ -28,6 +28,7 @@ from lap_nb.reports.theme import (
     PAGE,
     add_caption,
     label_text,
+    output_files,
     panels,
     save_bare,
     save_figure,
@@ -271,7 +272,7 @@ def _task_plot(cells: Sequence[_Cell]) -> Figure:
     axes.grid(False)
     return figure
 
-# %% ../../nbs/lib/reports/05_comparing.ipynb #671bf707
+# %% ../../nbs/lib/reports/05_comparing.ipynb #ba121469
 def _line(cell: _Cell, against: str | None) -> dict[str, Any]:
     metrics = cell.pool.runs[0].metrics
     line: dict[str, Any] = {"row": cell.row, "column": cell.column, "task": cell.task}
@@ -304,16 +305,16 @@ class Comparison:
 
 def _save(comparison: Comparison, figure: Figure, folder: Path, bare: bool) -> None:
     table = comparison.table
-    write_text(folder / "comparison.csv", as_csv(comparison.rows))
-    write_text(folder / "comparison.md", table.markdown())
-    write_text(folder / "comparison.tex", table.latex())
+    write_output(folder / "comparison.csv", as_csv(comparison.rows))
+    write_output(folder / "comparison.md", table.markdown())
+    write_output(folder / "comparison.tex", table.latex())
     heading = "Success rate, as measured."
     if bare:
         save_bare(figure, folder, "comparison", [heading, *table.notes])
     add_caption(figure, heading, table.notes)
     save_figure(figure, folder, "comparison")
 
-# %% ../../nbs/lib/reports/05_comparing.ipynb #d2c1f827
+# %% ../../nbs/lib/reports/05_comparing.ipynb #6fbff966
 def _readable(sources: Sequence[Any]) -> tuple[list[Run], list[str]]:
     # A `Sweep` stands for its runs.
     found, problems = find_runs(each.runs.values() if hasattr(each, "runs") else each for each in sources)
@@ -344,6 +345,7 @@ def compare(
     """
     if out:
         check_output(Path(out))
+        check_replaceable(*output_files(Path(out).expanduser(), "comparison", bare=bare))
     if by not in (None, "task"):
         raise LapError("by", f"cannot be {by!r}", "Use task, or leave it out.")
     against = against.__name__ if isinstance(against, type) else against

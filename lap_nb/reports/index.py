@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Entry', 'read_index', 'record_entry']
 
-# %% ../../nbs/lib/reports/08_index.ipynb #b90f0617
+# %% ../../nbs/lib/reports/08_index.ipynb #b08f2597
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.files import read_document, write_document, write_text
+from ..core.files import read_document, write_document, write_output
 from ..core.messages import LapError
 from .tables import markdown_text
 
@@ -94,7 +94,7 @@ def _readme(entries: Mapping[str, Entry]) -> str:
         ]
     return "\n".join(lines)
 
-# %% ../../nbs/lib/reports/08_index.ipynb #7ee738c8
+# %% ../../nbs/lib/reports/08_index.ipynb #65975ef1
 def record_entry(folder: Path, entry: Entry) -> None:
     """Add or replace one entry of the index in `folder`, and write its README again."""
     entries, key = read_index(folder), f"{entry['group']}-{entry['name']}"
@@ -104,4 +104,4 @@ def record_entry(folder: Path, entry: Entry) -> None:
     else:
         entries[key] = {**entry, "kept": False}
     write_document(folder / "index.json", "figures", {"entries": entries})
-    write_text(folder / "README.md", _readme(entries))
+    write_output(folder / "README.md", _readme(entries))

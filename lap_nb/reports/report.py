@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Report', 'make_report', 'open_report', 'questions', 'run_cells', 'figures']
 
-# %% ../../nbs/lib/reports/09_report.ipynb #bc96dd07
+# %% ../../nbs/lib/reports/09_report.ipynb #d1128219
 import ast
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,7 +18,7 @@ from IPython.core.formatters import DisplayFormatter
 from pydantic import TypeAdapter, ValidationError
 
 from ..core.cache import locked
-from ..core.files import check_output, write_text
+from ..core.files import check_output, check_replaceable, write_output
 from ..core.fingerprints import fingerprint
 from ..core.messages import LapError, say, suggest
 from ..core.parameters import as_names, given_parameters
@@ -29,11 +29,11 @@ from .index import read_index, record_entry
 from .quoted import quoted_table
 from .study import Study
 from .tables import Table
-from .theme import theme
+from .theme import output_files, theme
 from ..runs.catalogue import built_in_options, choose_classes, further_groups, joined
 from ..runs.presets import resolve_settings
 
-# %% ../../nbs/lib/reports/09_report.ipynb #3461f0c1
+# %% ../../nbs/lib/reports/09_report.ipynb #a3034748
 @dataclass(frozen=True, eq=False)
 class Report:
     """A `study`, the folder `out` for its exhibits, and the notebook (`question`) that is making them."""
@@ -67,6 +67,8 @@ class Report:
     def exhibit(self, name: str, title: str) -> Iterator[Exhibit]:
         """Make the exhibit whose files are called `<dataset>-<name>`."""
         exhibit, files, complete = Exhibit(self.study, name, title), [], False
+        if self.out:
+            check_replaceable(*output_files(self.out, f"{self.study.dataset.name}-{name}", bare=self.bare))
         with theme():
             with suppress(NothingToShow), exhibit.optional(""):
                 yield exhibit
@@ -97,7 +99,7 @@ class Report:
         settings = self.study.settings
         return f"{self.study.dataset!r}; {settings.preset} preset, seed {settings.seed}"
 
-# %% ../../nbs/lib/reports/09_report.ipynb #92409a28
+# %% ../../nbs/lib/reports/09_report.ipynb #06582278
 def _switch(name: str, value: object) -> bool:
     try:
         return TypeAdapter(bool).validate_python(value)
@@ -125,6 +127,7 @@ def make_report(
     folder, quick = None if out is None else Path(str(out)).expanduser(), _switch("quick", quick)
     if folder:
         check_output(folder, config)
+        check_replaceable(folder / "README.md")
         read_index(folder)
     study = Study(settings, config, cached_only=_switch("cached_only", cached_only), out=out)
     return Report(study, folder, quick, as_names(captioners), bare=_switch("bare", bare))
@@ -168,7 +171,7 @@ def run_cells(notebook: nbformat.NotebookNode, report: Report | None, name: str)
         shown = [] if value is None else [formatter.format(value)[0]]
         cell.outputs = [nbformat.v4.new_output("execute_result", data) for data in shown]
 
-# %% ../../nbs/lib/reports/09_report.ipynb #da221b41
+# %% ../../nbs/lib/reports/09_report.ipynb #88a2418f
 def figures(
     *,
     out: str | Path,
@@ -186,11 +189,13 @@ def figures(
     class of your own to the comparison, and `bare` also saves each plot at a column's width, with no caption.
     """
     chosen = questions(only)
+    if notebooks:
+        check_replaceable(*(Path(notebooks).expanduser() / path.name for path in chosen.values()))
     report = make_report(out=out, config=config, cached_only=cached_only, **settings)
     for number, (name, path) in enumerate(chosen.items(), 1):
         say(f"Analysis {number} of {len(chosen)}: {name}")
         notebook = nbformat.read(path, as_version=4)
         run_cells(notebook, report, path.name)
         if notebooks:
-            write_text(Path(notebooks).expanduser() / path.name, nbformat.writes(notebook) + "\n")
+            write_output(Path(notebooks).expanduser() / path.name, nbformat.writes(notebook) + "\n")
     return Path(out).expanduser() / "README.md"

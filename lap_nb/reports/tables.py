@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ROWS_ON_A_PAGE', 'Estimate', 'markdown_text', 'latex_text', 'as_csv', 'Table']
 
-# %% ../../nbs/lib/reports/01_tables.ipynb #027f3b13
+# %% ../../nbs/lib/reports/01_tables.ipynb #8d1e6d9a
 import csv
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..core.files import write_text
+from ..core.files import write_output
 from ..core.messages import Bold, html_table
 
 # %% ../../nbs/lib/reports/01_tables.ipynb #ce356fa4
@@ -134,7 +134,7 @@ def _latex(frame: pd.DataFrame, caption: str, breaks: Sequence[int]) -> list[str
         ]  # fmt: skip
     return lines
 
-# %% ../../nbs/lib/reports/01_tables.ipynb #a750f793
+# %% ../../nbs/lib/reports/01_tables.ipynb #0a507daa
 @dataclass(frozen=True, eq=False)
 class Table:
     """A `frame` with the words that must travel with it. In LaTeX, the rows `breaks` get a rule above."""
@@ -188,7 +188,7 @@ class Table:
         """Write the table in `folder` in three formats, and return the file names."""
         files = {f"{name}.md": self.markdown(), f"{name}.csv": self.csv(), f"{name}.tex": self.latex()}
         for file, text in files.items():
-            write_text(folder / file, text)
+            write_output(folder / file, text)
         return list(files)
 
     def __repr__(self) -> str:

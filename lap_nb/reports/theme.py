@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['COLUMN', 'PAGE', 'COLOURS', 'series_style', 'theme', 'panels', 'label_text', 'add_caption', 'png_bytes',
-           'save_figure', 'save_bare']
+           'output_files', 'save_figure', 'save_bare']
 
-# %% ../../nbs/lib/reports/00_theme.ipynb #2db34b42
+# %% ../../nbs/lib/reports/00_theme.ipynb #2ba2d55e
 import copy
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from matplotlib.font_manager import get_font_names
 from matplotlib.rcsetup import cycler
 from PIL import Image
 
-from ..core.files import atomic_path, write_text
+from ..core.files import write_output
 from .tables import latex_text
 
 # %% ../../nbs/lib/reports/00_theme.ipynb #5dccaaf6
@@ -74,7 +74,7 @@ def add_caption(figure: Figure, title: str, notes: Sequence[str]) -> None:
     figure.supxlabel("\n".join(below), x=0.01, ha="left", fontsize=6, color="0.3")
     figure.set_size_inches(width, height + 0.15 * len(above) + 0.11 * len(below))
 
-# %% ../../nbs/lib/reports/00_theme.ipynb #d4d48094
+# %% ../../nbs/lib/reports/00_theme.ipynb #ff05b034
 def png_bytes(figure: Figure, dpi: int) -> bytes:
     """The figure as a small PNG, to store in a notebook."""
     full, small = BytesIO(), BytesIO()
@@ -83,15 +83,22 @@ def png_bytes(figure: Figure, dpi: int) -> bytes:
     return small.getvalue()
 
 
+def output_files(folder: Path, name: str, *, bare: bool) -> list[Path]:
+    """The files that a table and a figure called `name` may be saved as."""
+    endings = [".csv", ".md", ".tex", ".png", ".pdf"]
+    endings += ["-bare.png", "-bare.pdf", "-caption.txt", "-caption.tex"] if bare else []
+    return [folder / f"{name}{ending}" for ending in endings]
+
+
 def save_figure(figure: Figure, folder: Path, name: str) -> list[str]:
     """Write `name.png` and `name.pdf` in `folder`, and return those file names."""
-    with atomic_path(folder / f"{name}.png") as temporary:
-        figure.savefig(temporary, dpi=200)
-    with atomic_path(folder / f"{name}.pdf") as temporary:
-        figure.savefig(temporary, dpi=200, metadata={"CreationDate": None})
+    for kind, metadata in (("png", None), ("pdf", {"CreationDate": None})):
+        picture = BytesIO()
+        figure.savefig(picture, format=kind, dpi=200, metadata=metadata)
+        write_output(folder / f"{name}.{kind}", picture.getvalue())
     return [f"{name}.png", f"{name}.pdf"]
 
-# %% ../../nbs/lib/reports/00_theme.ipynb #fd629821
+# %% ../../nbs/lib/reports/00_theme.ipynb #e5e55d98
 def _narrowed(original: Figure) -> Figure:
     figure = copy.deepcopy(original)
     width, height = figure.get_size_inches()
@@ -115,5 +122,5 @@ def save_bare(figure: Figure, folder: Path, name: str, caption: Sequence[str]) -
     text = " ".join(caption)
     captions = {f"{name}-caption.txt": text, f"{name}-caption.tex": rf"\caption{{{latex_text(text)}}}"}
     for file, content in captions.items():
-        write_text(folder / file, content + "\n")
+        write_output(folder / file, content + "\n")
     return [*save_figure(_narrowed(figure), folder, f"{name}-bare"), *captions]

@@ -181,13 +181,15 @@ def resolve_settings(
         return resolve_settings(kept, tolerated=tolerated)
     return settings
 
-# %% ../../nbs/lib/runs/01_presets.ipynb #dbb12795
+# %% ../../nbs/lib/runs/01_presets.ipynb #21f7b042
 _HAD_A_THRESHOLD = ("lap", "lap-reference")
 
 
 def upgraded_settings(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """The settings in a run's `metrics`, as this release would have stored them."""
     stored = dict(metrics["settings"])
+    if metrics["version"] < 3 and stored.get("dataset") == "custom":
+        stored |= {"features": None, "media": "auto"}
     if metrics["version"] < 3 and "method" not in metrics.get("classes", {}):
         if "recogniser" not in metrics.get("options", {}) or stored["recogniser"] == "auto":
             stored.pop("recogniser", None)

@@ -118,7 +118,7 @@ def _conforming(path: Path, content: Any, shape: Any) -> Any:
         raise LapError(path, f"has no valid {field!r} ({error.errors()[0]['msg']})", _MEND) from error
     return content
 
-# %% ../../nbs/lib/runs/02_run_folder.ipynb #a9576035
+# %% ../../nbs/lib/runs/02_run_folder.ipynb #6587804e
 def _read_captions(path: Path, windows: int) -> list[list[dict[str, Any]]]:
     stored = _conforming(path, read_document(path, "captions"), _Captions)
     clips = {clip for pair in stored["windows"] for clip in pair}
@@ -133,9 +133,12 @@ def _read_alike(source: Path | NDArray[Any], metrics: dict[str, Any]) -> NDArray
         return array
     settings, notes = metrics["settings"], metrics.get("data_notes", {})
     stated = stated_rate(source) if isinstance(source, Path) else None
-    rate = settings.get("feature_rate") or stated or notes.get("feature_rate", 1)
     name = source if isinstance(source, Path) else "the array"
-    return per_second(array, name, rate, settings.get("feature_layout", "time-first"))
+    rate = settings.get("feature_rate") or stated or notes.get("feature_rate", 1)
+    if rate is None and array.size > array.shape[-1]:
+        remedy = "Give one row, or save its rows a second beside it, as NAME_fps.npy."
+        raise LapError(name, "has no known rate, as each of the run's videos had its own", remedy)
+    return per_second(array, name, rate or 1, settings.get("feature_layout", "time-first"))
 
 # %% ../../nbs/lib/runs/02_run_folder.ipynb #08e5474c
 def _method_name(metrics: dict[str, Any]) -> str:

@@ -82,10 +82,12 @@ def files_fingerprint(settings: Settings) -> str:
     shipped = sorted(ASSETS.glob(f"*/{settings.dataset}*.json"))
     return fingerprint([model_identity(name) for name in named], shipped)
 
-# %% ../../nbs/lib/runs/03_saving.ipynb #84c5baf4
+# %% ../../nbs/lib/runs/03_saving.ipynb #90bf51db
 def folder_name(settings: Settings, *, data_varies: bool = False) -> str:
     """A name that depends on the settings alone, and on where the data lies only if `data_varies`."""
-    spelt = {"dataset", "method", "horizon", "seed", "fold", "cache"} | (set() if data_varies else {"data"})
+    spelt = {"dataset", "method", "horizon", "seed", "fold", "cache", "check_rate"} | (
+        set() if data_varies else {"data"}
+    )
     others = settings.model_dump(mode="json", exclude=spelt, exclude_defaults=True)
     for kind in own_classes(settings).values():  # Their defaults may be edited between two runs.
         others |= settings.model_dump(mode="json", include={*options_of(kind).model_fields})
@@ -93,10 +95,10 @@ def folder_name(settings: Settings, *, data_varies: bool = False) -> str:
     name += f"-fold{settings.fold}" if settings.fold else ""
     return f"{name}-{fingerprint(others)[:8]}" if others else name
 
-# %% ../../nbs/lib/runs/03_saving.ipynb #129c4084
+# %% ../../nbs/lib/runs/03_saving.ipynb #7afdd3d9
 def changed_settings(run: Run, settings: Settings) -> list[str]:
     """How `settings` differ from those of the finished `run`."""
-    read = {*CommonSettings.model_fields, *used_options(settings)} - {"data", "cache"}
+    read = {*CommonSettings.model_fields, *used_options(settings)} - {"data", "cache", "check_rate"}
     if run.metrics.get("observations", {}).get("source") != "videos":
         read -= FRAME_SETTINGS
     ours = settings.model_dump(mode="json", include=read)

@@ -6,7 +6,7 @@
 __all__ = ['VIDEO_SUFFIXES', 'write_video', 'decoding_passes', 'iterate_frames', 'read_frames', 'survey_video', 'video_seconds',
            'check_video']
 
-# %% ../../nbs/lib/video/02_decoding.ipynb #6f1374d2
+# %% ../../nbs/lib/video/02_decoding.ipynb #6f5f4d27
 import math
 import re
 from bisect import bisect_left
@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from ..core.files import atomic_path
 from ..core.messages import LapError, first_line
+from .tone_mapping import HLG, PQ, tone_mapped
 
 # %% ../../nbs/lib/video/02_decoding.ipynb #842302db
 VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".avi", ".mov", ".m4v", ".mpg", ".mpeg", ".mts", ".m2ts", ".flv")
@@ -168,7 +169,7 @@ def decoding_passes(path: Path, times: Iterable[float]) -> list[list[float]]:
     with _opened(path) as stream:
         return _passes(stream, times)
 
-# %% ../../nbs/lib/video/02_decoding.ipynb #85479e6e
+# %% ../../nbs/lib/video/02_decoding.ipynb #111d279f
 def _display_matrix(frame: Any) -> list[int]:
     """The entries a, b, c and d."""
     stored = frame.side_data.get("DISPLAYMATRIX")
@@ -195,8 +196,12 @@ def iterate_frames(path: Path, times: Iterable[float]) -> Iterator[NDArray[np.ui
             for time in some:
                 while coming and coming[0] <= time + _ROUNDING:
                     shown, coming = coming, next(frames, None)
-                pixels: Any = converter.reformat(shown[1], *size, "rgb24").to_ndarray()
-                yield _upright(pixels, *_display_matrix(shown[1]))
+                frame, decoder = shown[1], stream.codec_context
+                is_hdr = decoder.color_trc in (HLG, PQ)
+                pixels: Any = converter.reformat(frame, *size, "rgb48le" if is_hdr else "rgb24").to_ndarray()
+                if is_hdr:
+                    pixels = tone_mapped(pixels, decoder.color_trc, decoder.color_primaries)
+                yield _upright(pixels, *_display_matrix(frame))
 
 
 def read_frames(path: Path, times: Sequence[float]) -> NDArray[np.uint8]:

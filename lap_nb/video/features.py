@@ -141,7 +141,7 @@ def feature_shape(path: Path) -> tuple[int, int]:
     array = read_array(path, skim=True)
     return _check_shape(path, array.shape, array.dtype)
 
-# %% ../../nbs/lib/video/01_features.ipynb #29b989d9
+# %% ../../nbs/lib/video/01_features.ipynb #2f35d92f
 FeatureLayout = Literal["time-first", "width-first"]
 
 
@@ -164,8 +164,8 @@ def per_second(
     seconds = np.arange(max(1, math.ceil(len(rows) / rate - 1e-6)))
     if rate < 1:
         return rows[np.minimum(((seconds + 0.5) * rate).astype(int), len(rows) - 1)]
-    starts = (seconds * rate + 1e-9).astype(int)
-    counts = np.diff(starts, append=len(rows))
+    starts = np.minimum((seconds * rate + 0.5 - 1e-9).astype(int), len(rows) - 1)
+    counts = np.diff(starts, append=len(rows)).clip(1)
     return np.divide(np.add.reduceat(rows, starts), counts[:, None], dtype=np.float32)
 
 
@@ -173,14 +173,19 @@ def read_features(path: Path, rate: float = 1, layout: FeatureLayout = "time-fir
     """The frame features in a file, as finite float32 (seconds, width)."""
     return per_second(read_array(path), path, rate, layout)
 
-# %% ../../nbs/lib/video/01_features.ipynb #a0f92ee1
+# %% ../../nbs/lib/video/01_features.ipynb #1a4570e8
 RATE_FILES = ("_timestamps_ms", "_fps")
 
 
 def stated_rate(path: Path) -> float | None:
     """The rows a second that a file beside `path` states, if one does."""
     stems = (path.stem, re.sub(r"_[^_]*$", "", path.stem))
-    beside = (path.with_name(stem + kind + path.suffix) for kind in RATE_FILES for stem in stems)
+    beside = (
+        path.with_name(stem + kind + end)
+        for stem in stems
+        for kind in RATE_FILES
+        for end in (path.suffix, ".npy")
+    )
     for file in filter(Path.is_file, beside):
         values = read_array(file).ravel()
         if values.dtype.kind not in "fiu" or not values.size or not np.isfinite(values).all():

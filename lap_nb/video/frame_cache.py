@@ -42,8 +42,8 @@ def content_key(path: Path, cache: Cache) -> str:
     write_document(note, "digest", {"sha256": digest})
     return digest
 
-# %% ../../nbs/lib/video/04_frame_cache.ipynb #4f848ad7
-_VERSION = 2  # Raise this when a change to decoding or encoding gives other vectors.
+# %% ../../nbs/lib/video/04_frame_cache.ipynb #0915e2a0
+_VERSION = 3  # Raise this when a change to decoding or encoding gives other vectors.
 Vectors = dict[int, NDArray[np.float32]]
 
 

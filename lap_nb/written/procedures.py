@@ -6,9 +6,10 @@
 __all__ = ['MAX_STEPS', 'MAX_BYTES', 'SUFFIXES', 'parse_action', 'read_written', 'written_places', 'task_names',
            'dataset_procedures', 'with_unfilmed']
 
-# %% ../../nbs/lib/written/02_procedures.ipynb #81ea0d00
+# %% ../../nbs/lib/written/02_procedures.ipynb #d0e61be5
 import json
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -19,7 +20,7 @@ import networkx as nx
 from ..core.files import read_text
 from ..core.messages import LapError, first_line, say, suggest
 from ..core.words import name_key
-from ..problem.dataset import Action, Dataset, Written, chain_edges
+from ..problem.dataset import Action, Dataset, Written
 from .recipes import find_steps
 
 # %% ../../nbs/lib/written/02_procedures.ipynb #c64d7884
@@ -98,11 +99,11 @@ def _read_graph(text: str, path: Path) -> Written:
     notes = tuple(f"not a step: {text!r}" for text in markers if not text.isupper())
     return Written(path.stem, tuple(steps), tuple(edges), notes=notes)
 
-# %% ../../nbs/lib/written/02_procedures.ipynb #1a94319c
+# %% ../../nbs/lib/written/02_procedures.ipynb #3bac72f5
 SUFFIXES = (".md", ".markdown", ".txt", ".json")
 
 
-def _read_file(path: Path) -> list[Written]:
+def _read_file(path: Path, reading: int | None, known: Collection[str] | None) -> list[Written]:
     if path.suffix.lower() not in (*SUFFIXES, ""):
         raise LapError(path, "is not a written procedure", f"Save it as text: {', '.join(SUFFIXES)}.")
     if path.is_file() and path.stat().st_size > MAX_BYTES:
@@ -110,12 +111,11 @@ def _read_file(path: Path) -> list[Written]:
     text = read_text(path, "Give the path of a Markdown, text or task graph file.")
     if not text.strip():
         raise LapError(path, "is empty", 'Write a step a line, as in "1. Boil the water".')
-    if path.suffix.lower() == ".json":
-        return [_read_graph(text, path)]
-    return [
-        Written(task, tuple(steps), chain_edges(len(steps)), notes=tuple(notes))
-        for task, steps, notes in find_steps(text, path)
-    ]
+    return (
+        [_read_graph(text, path)]
+        if path.suffix.lower() == ".json"
+        else find_steps(text, path, reading, known)
+    )
 
 
 def _files(folder: Path) -> list[Path]:
@@ -123,10 +123,20 @@ def _files(folder: Path) -> list[Path]:
     return [path for path in files if not path.name.startswith(".") and path.stem.lower() != "readme"]
 
 
-def read_written(path: Path | str) -> list[Written]:
-    """The procedures in a Markdown, text or task graph file, or in a folder of such files."""
+def read_written(path: Path | str, *, reading: int | None = None) -> list[Written]:
+    """The procedures in a Markdown, text or task graph file, or in a folder of such files.
+
+    A text that can be read in two ways is refused, unless `reading` is 1 or 2.
+    """
     path = Path(path).expanduser()
-    procedures = [one for file in (_files(path) if path.is_dir() else [path]) for one in _read_file(file)]
+    if reading is not None and (reading not in (1, 2) or path.is_dir() or path.suffix.lower() == ".json"):
+        raise LapError(path, f"has no reading {reading!r}", "Give 1 or 2, for one Markdown or text file.")
+    return _read_all(path, reading, None)
+
+
+def _read_all(path: Path, reading: int | None, known: Collection[str] | None) -> list[Written]:
+    files = _files(path) if path.is_dir() else [path]
+    procedures = [one for file in files for one in _read_file(file, reading, known)]
     if not procedures:
         raise LapError(path, "holds no written procedure", f"Add files that end in {', '.join(SUFFIXES)}.")
     counts = Counter(name_key(procedure.task) for procedure in procedures)
@@ -138,7 +148,7 @@ def read_written(path: Path | str) -> list[Written]:
             raise LapError(path, cause, "Split it into several tasks.")
     return procedures
 
-# %% ../../nbs/lib/written/02_procedures.ipynb #4075a691
+# %% ../../nbs/lib/written/02_procedures.ipynb #9218cf4d
 _PLACES = ("procedures.md", "procedures.txt", "procedures", "task_graphs")
 
 
@@ -153,7 +163,7 @@ def _beside(dataset: Dataset, path: Path | str, known: set[str]) -> list[tuple[P
     """What is written in a dataset's folder, under the dataset's own spelling of each task."""
     places = written_places(dataset.name, path)
     tasks = {name_key(task): task for task in known}
-    found = [(place, written) for place in places for written in read_written(place)]
+    found = [(place, written) for place in places for written in _read_all(place, None, tasks)]
     if len(found) == 1 and "" in tasks and len(tasks) == 1:  # A table with no task column.
         return [(place, replace(written, task="")) for place, written in found]
     return [(place, replace(one, task=tasks.get(name_key(one.task), one.task))) for place, one in found]
