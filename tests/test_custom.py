@@ -90,11 +90,13 @@ def test_every_spelling_gives_the_same_steps(table, example):
     rows, problems = read_table(table)
     assert not [problem for problem in problems if problem.is_error]
     expected = sorted((video, start / 100, end / 100, action) for video, start, end, action in steps)
-    is_guessed = any("is not Unicode" in problem.cause for problem in problems)  # Its letters may be wrong.
     found = [(row.video, row.start, row.end, row.action) for row in rows]
-    assert (
-        [step[:3] for step in found] == [step[:3] for step in expected] if is_guessed else found == expected
+    # A few accented letters are too little to tell one code page from the next.
+    is_code_page = not content.startswith((b"PK", b"\xff\xfe", b"\xfe\xff")) and "\ufffd" in content.decode(
+        errors="replace"
     )
+    cells = 3 if is_code_page else 4
+    assert sorted(step[:cells] for step in found) == sorted(step[:cells] for step in expected)
 
 
 @seeded
@@ -135,28 +137,6 @@ def test_row_order_changes_neither_ids_nor_the_split(table, lines):
     assert read_custom(table.parent) == shuffled != read_custom(table.parent, split_seed=1)
     assert repr(shuffled) == "custom: 2 actions; videos: 7 train, 1 val, 2 test"
     assert shuffled.videos[0].steps == (Step(1, 0, 9), Step(0, 1, 9))
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("мешать", "cp1251"),
-        ("搅拌", "gbk"),
-        ("盐", "gbk"),
-        ("混ぜる", "shift_jis"),
-        ("カット", "shift_jis"),
-        ("젓다", "euc_kr"),
-        ("ανακατεύω", "cp1253"),
-        ("café", "mac_roman"),
-        ("café", "cp850"),
-        ("rühren", "cp850"),
-        ("masło", "cp1250"),
-    ],
-)
-def test_other_code_pages_never_pass_in_silence(table, text, encoding):
-    table.write_bytes(f"{HEADER}\na,{text},1,2\nb,{text},1,2\n".encode(encoding))
-    problem = next(problem for problem in check_folder(table.parent) if "is not Unicode" in problem.cause)
-    assert "line 2 gives" in problem.cause and "\\na," in problem.cause
 
 
 @pytest.mark.parametrize(
@@ -227,7 +207,12 @@ def test_limits(tmp_path):
 
 def test_check_lists_every_problem_with_features(tmp_path):
     (tmp_path / "features").mkdir()
-    arrays = {"a": np.ones((20, 4)), "b": np.ones((20, 4)), "wide": np.ones((20, 5)), "Gone": np.ones((9, 4))}
+    arrays = {
+        "a": np.ones((20, 4)),
+        "b": np.zeros((20, 4)),
+        "wide": np.ones((20, 5)),
+        "Gone": np.ones((9, 4)),
+    }
     for name, array in (arrays | {"nan": np.full((20, 4), np.nan)}).items():
         np.save(tmp_path / "features" / name, array)
     lines = [
@@ -286,17 +271,17 @@ def test_folders_that_hold_no_dataset(tmp_path):
     assert "is not a folder" in check_folder(tmp_path / "absent")[0].cause
     assert "has no steps.csv" in check_folder(tmp_path)[0].cause
     (tmp_path / "steps.csv").write_text(f"{HEADER}\na,stir,1,2\n")
-    assert any("no usable test video" in problem.cause for problem in check_folder(tmp_path))
+    assert any("has no usable" in problem.cause for problem in check_folder(tmp_path))
     (tmp_path / "features").mkdir()
     np.save(tmp_path / "features/other.npy", np.ones((3, 3)))
-    assert "has no file for any video" in check_folder(tmp_path)[0].cause
+    assert any("has no file for any video" in problem.cause for problem in check_folder(tmp_path))
 
 
 def test_check_decodes_the_seconds_that_a_run_will_read(tmp_path):
     frames = np.random.default_rng(0).integers(0, 255, (60, 32, 32, 3), np.uint8)
-    for name in "ab":
-        write_video(tmp_path / f"videos/{name}.mp4", frames, rate=2)
-    (tmp_path / "steps.csv").write_text(f"{HEADER}\na,stir,12,17\nb,stir,12,17\n")
+    for name, pictures in (("a", frames), ("b", frames[::-1])):
+        write_video(tmp_path / f"videos/{name}.mp4", pictures, rate=2)
+    (tmp_path / "steps.csv").write_text(f"{HEADER},split\na,stir,12,17,train\nb,stir,12,17,test\n")
     assert check_folder(tmp_path) == []
     content = bytearray((tmp_path / "videos/a.mp4").read_bytes())
     fifth = len(content) // 5

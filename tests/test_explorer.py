@@ -206,7 +206,8 @@ def test_a_run_of_a_wider_question_is_asked_again_as_it_was_scored(run_of, setti
     again = questions._plan(explorer._asked(), saved_outcome(record).ends)
     saved = saved_outcome(record).plans
     assert again.best == next(iter(saved))
-    assert again.plans == pytest.approx({plan: saved.get(plan, 0) for plan in again.plans}, abs=1e-4)
+    for plan, probability in again.plans.items():  # The explorer lists more plans than a run saves.
+        assert probability == pytest.approx(saved.get(plan, min(probability, *saved.values())), abs=1e-4)
     explorer.question.value = "ends"
     explorer.goal.value = record["truth"][-2]
     assert shown_plan(explorer)[-1] == record["truth"][-2]

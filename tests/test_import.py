@@ -13,7 +13,7 @@ from lap_nb.cli.main import main
 from lap_nb.core.messages import LapError
 from lap_nb.datasets.custom import read_custom
 from lap_nb.datasets.table import read_table
-from lap_nb.importing.writing import write_dataset
+from lap_nb.importing.from_python import write_dataset
 
 STEPS = [("-v 1", "cut bread", 1, 4.2), ("-v 1", "grüne soße", 4.2, 70), ("v2", "cut bread", 0, 3)]
 VIDEOS = {video: [step[1:] for step in STEPS if step[0] == video] for video, *_ in STEPS}
@@ -117,7 +117,7 @@ def imported(folder, files, *flags):
         ({"a.tsv": BORIS.replace(".000", ",000").replace(".200", ",200")}, [], False, "as BORIS"),
         ({"a.csv": COOK + "v2,2,-1.0,-1.0,skip me"}, [], False, "1 skipped"),
         ({"a.txt": "My steps\n\n" + OWN}, [*OWN_COLUMNS, "--fps", "1000"], False, "nothing"),
-        (FRAMES, ["--fps", "10", "--fold", "2"], True, "3 stretches of background"),
+        (FRAMES, ["--fps", "10", "--fold", "2"], True, "3 stretches of 'background'"),
         (ELAN, ["--tier", "steps"], False, "3 in the tier 'talk'"),
         (STUDIO, ["--fps", "10"], False, "2 other annotations"),
         (COIN, [], True, "Tasks: 1"),
@@ -136,7 +136,7 @@ def test_every_form_gives_the_same_steps(files, flags, has_splits, said, tmp_pat
     ("files", "flags", "message"),
     [
         (FRAMES, [], "Give it with --fps"),
-        (FRAMES, ["--fps", "10", "--fold", "3"], "no bundles for fold 3"),
+        (FRAMES, ["--fps", "10", "--fold", "3"], "no lists for fold 3"),
         ({"v.txt": "a\n" * 9 + "\n" + "a\n" * 9}, ["--fps", "10"], "line 10: is empty"),
         ({"v.txt": "1-30 SIL\n31-90 pour\n"}, ["--fps", "10"], "begins '1-30 SIL"),
         (STUDIO, [], "Give it with --fps"),
@@ -145,10 +145,10 @@ def test_every_form_gives_the_same_steps(files, flags, has_splits, said, tmp_pat
         (ELAN, ["--tier", "steps", "--fps", "25"], "--fps does not apply"),
         ({"a.eaf": "<ANNOTATION_DOC"}, [], "not a readable ELAN file"),
         ({"a.csv": OWN}, [], "the columns 'clip', 'what'"),
-        ({"a.csv": OWN}, OWN_COLUMNS, "Give --fps 1000"),
+        ({"a.csv": OWN}, [*OWN_COLUMNS, "--fps", "25"], "hold times, not frames"),
         ({"a.csv": EPIC}, ["--columns", "action=verbs"], "Did you mean 'verb'"),
         ({"a.csv": EPIC}, ["--columns", "start=start_frame"], "counts frames"),
-        ({"a.csv": EPIC}, ["--fps", "50"], "holds times, not frames"),
+        ({"a.csv": EPIC}, ["--fps", "50"], "is not a frame number"),
         ({"a.csv": COOK + "v2,2,9,3,late"}, [], "row 5: the step ends at 3"),
         ({"a.csv": COOK + "v2,2,1,5,3,slipped"}, [], "row 5: has 6 cells"),
         ({"a.tsv": BORIS + "o\t\tcut\tSTATE\t2\t3\tD:\\v2.mp4"}, [], "would both be video"),
@@ -205,3 +205,142 @@ def test_a_dataframe_with_a_tensor_and_a_path(tmp_path):
         with pytest.raises(LapError, match=message):
             write_dataset(tmp_path / folder, frame, features=media)
     assert {path.name for path in tmp_path.iterdir()} == {"mine", "elsewhere.npy"}
+
+
+BORIS_QUEUED = "Observation id,Start time,Source,Time offset (s),Media duration (s),"
+BORIS_QUEUED += "Behavior,Modifier #1,Start (s),Stop (s)"
+QUEUE = "o,9:00,player #1:/v/a.mp4;/v/b.mp4|player #2:/v/side.mp4,5,20.000;90.000|99.000"
+HEADER = "video,action,start,end"
+BOTH = [("a", "cut leek", 1, 3), ("b", "stir", 2, 6)]
+
+
+def segments(scale, **fields):
+    steps = {video: [("NA", 0, start), (action, start, end)] for video, action, start, end in BOTH}
+    records = {
+        video: {"annotation": [{"label": a, "segment": [scale * s, scale * e]} for a, s, e in some], **fields}
+        for video, some in steps.items()
+    }
+    return {"a.json": json.dumps({"database": records})}
+
+
+def timeline(video, action, start, end, fps):
+    ranges = [{"start": start * fps + 1, "end": end * fps}]
+    results = [{"value": {"timelinelabels": [action], **more}} for more in ({"ranges": ranges}, {})]
+    return {"data": {"video": f"/v/{video}.mp4", "fps": fps}, "annotations": [{"result": results}]}
+
+
+RATES = {"a.json": json.dumps([timeline(*step, fps) for step, fps in zip(BOTH, (30, 60), strict=True)])}
+NUMBERED = {"groundTruth/a.txt": "0\n1\n1\n0\n", "groundTruth/b.txt": "0\n0\n2\n2\n2\n2\n"}
+NAMED = NUMBERED | {"mapping.txt": "0 action_start\n1 cut leek\n2 stir\n"}
+CLASSES = "video_id,start_timestamp,stop_timestamp,verb,verb_class,noun,noun_class"
+
+
+def import_files(folder, files, flags, capsys):
+    for name, text in files.items():
+        (folder / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "in" / name).write_text(text)
+    status = main(["import", str(folder / "in"), "--out", str(folder / "steps.csv"), *flags.split()])
+    said = "".join(capsys.readouterr())
+    assert (folder / "steps.csv").exists() == (status == 0)
+    return [] if status else read_table(folder / "steps.csv")[0], said
+
+
+@pytest.mark.parametrize(
+    ("files", "flags"),
+    [
+        ({"e.csv": f"{BORIS_QUEUED}\n{QUEUE},cut,leek,6.000,8.000\n{QUEUE},stir,None,27.000,31.000"}, ""),
+        (
+            {"a.csv": "30,90,cut,leek", "b.csv": "Soup\n60;180;stir;"},
+            "--columns start=1 end=2 action=3+4 --fps 30",
+        ),
+        ({"a.csv": "label,start,end\ncut leek,1,3", "b.csv": "label,start,end\nstir,2,6"}, ""),
+        ({"t.csv": "video,action,startMs,endMs\na,cut leek,1000,3000\nb,stir,2000,6000"}, ""),
+        ({"t.csv": "VIDEO,ACTION,STARTMS,ENDMS\na,cut leek,1000,3000\nb,stir,2000,6000"}, "--fps 1000"),
+        ({"t.csv": f"{HEADER}\na,cut leek,1,3\na,Idle,3,4\nb,N/A,0,2\nb,stir,2,6"}, "--skip idle"),
+        (segments(25), "--fps 25"),
+        (segments(1, duration=7), ""),
+        (RATES, ""),
+        (NAMED, "--fps 1"),
+    ],
+)
+def test_what_could_be_misread_is_read_rightly(tmp_path, capsys, files, flags):
+    rows, said = import_files(tmp_path, files, flags, capsys)
+    assert [(row.video, row.action, row.start, row.end) for row in rows] == BOTH, said
+    assert "'cut leek' (1)" in said and "Times: 1 to 6 seconds" in said
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "message"),
+    [
+        ({"a.csv": "30,90,cut,leek"}, "", "--columns start=1"),
+        ({"t.csv": f"{HEADER}\na,cut,30,90\na,stir,90,400"}, "", "whole numbers with no unit"),
+        ({"t.csv": f"{HEADER},label\na,cut,1,2,x"}, "", "each could be the action"),
+        ({"t.csv": "clip,action,start,end\na,cut,1,9\nb,cut,2,8"}, "", "no column for the video"),
+        ({"t.csv": f"{HEADER}\na,cut,1,2"}, "--skip idle", "not a label"),
+        ({"train/t.csv": f"{HEADER}\na,cut,1,2", "test/t.csv": f"{HEADER}\na,stir,1,2"}, "", "and so has"),
+        ({"train.csv": f"{HEADER}\na,cut,1,2", "eval.csv": f"{HEADER}\nb,cut,1,2"}, "", "is in no split"),
+        (
+            {"e.csv": "Observation id,Media file,Behavior,Start (s),Stop (s)\no,a,cut,1,2\no,b,cut,61,62"},
+            "",
+            "BORIS 8",
+        ),
+        (segments(25), "", "whole numbers with no unit"),
+        (segments(25, duration=7), "", "a duration of 7"),
+        (segments(1, duration=7), "--fps 25", "seem to be seconds"),
+        (RATES, "--fps 30", "has 60 frames a second"),
+        (NUMBERED, "--fps 1", "no mapping.txt names"),
+        (NAMED | {"splits/train.txt": "a", "splits/held_out.txt": "b"}, "--fps 1", "does not say which"),
+        (NAMED | {"splits/train.txt": "x", "splits/test.txt": "y"}, "--fps 1", "lists none of the videos"),
+    ],
+)
+def test_what_has_two_readings_is_asked_about(tmp_path, capsys, files, flags, message):
+    rows, said = import_files(tmp_path, files, flags, capsys)
+    assert not rows and message in said
+
+
+@pytest.mark.parametrize(
+    ("files", "flags"),
+    [
+        ({"dev.csv": f"{HEADER}\na,cut,1,2", "test.csv": f"{HEADER}\nb,cut,1,2"}, ""),
+        ({"Validation/t.csv": f"{HEADER}\na,cut,1,2", "Test/t.csv": f"{HEADER}\nb,cut,1,2"}, ""),
+        (NAMED | {"splits/valid.bundle": "a.txt", "splits/test.bundle": "./groundTruth/b.txt"}, "--fps 1"),
+        (
+            NAMED
+            | {
+                "splits/Split_1/train.txt": "a\nb",
+                "splits/Split_2/val.txt": "a",
+                "splits/Split_2/test.txt": "b",
+            },
+            "--fps 1 --fold 2",
+        ),
+    ],
+)
+def test_an_official_split_is_kept(tmp_path, capsys, files, flags):
+    rows, said = import_files(tmp_path, files, flags, capsys)
+    assert {row.video: row.split for row in rows} == {"a": "val", "b": "test"}, said
+
+
+def test_epic_kitchens_gives_its_classes_one_name_in_all_files(tmp_path, capsys):
+    files = {
+        "train.csv": f"{CLASSES}\na,0:01,0:02,take,0,cup,3\na,0:03,0:04,take,0,cup,3\na,0:05,0:06,wash,2,mug,3",
+        "test.csv": f"{CLASSES}\nb,0:01,0:02,grab,0,mug,3",
+    }
+    rows, _ = import_files(tmp_path, files, "", capsys)
+    assert [row.action for row in rows] == ["take cup", "take cup", "wash cup", "take cup"]
+
+
+def test_elan_labels_take_the_times_of_what_they_refer_to(tmp_path, capsys):
+    def tier(name, *parents):
+        labels = (
+            f'<ANNOTATION><REF_ANNOTATION ANNOTATION_ID="{name}{n}" ANNOTATION_REF="{parent}">'
+            f"<ANNOTATION_VALUE>{name}</ANNOTATION_VALUE></REF_ANNOTATION></ANNOTATION>"
+            for n, parent in enumerate(parents, 1)
+        )
+        return f'<TIER TIER_ID="{name}" LINGUISTIC_TYPE_REF="ref">{"".join(labels)}</TIER>'
+
+    recording = elan("a", [("x", 2, 9)])
+    tiers = tier("verb", "a0") + tier("gloss", "verb1") + tier("half", "a0", "a0") + tier("note", "half1")
+    files = {"a.eaf": recording.replace("</TIER>", f"</TIER>{tiers}", 1)}
+    assert "no times of its own" in import_files(tmp_path, files, "--tier note", capsys)[1]
+    (row,), _ = import_files(tmp_path, files, "--tier gloss", capsys)
+    assert (row.action, row.start, row.end) == ("gloss", 2, 9)

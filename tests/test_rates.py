@@ -1,6 +1,9 @@
 """Features as extractors leave them are read at the right seconds, or refused with the setting that fits."""
 
+import re
+
 import numpy as np
+import pandas as pd
 import pytest
 from tiny import check_folder, write_dataset
 
@@ -49,9 +52,86 @@ def test_transposed_arrays_get_one_message(tmp_path, capsys):
     assert_tells_the_time(read_custom(tmp_path, feature_rate=2, feature_layout="width-first"))
 
 
-def test_a_stated_rate_is_believed_with_a_warning(tmp_path):
+def test_a_stated_rate_is_believed_if_the_labels_say_nothing(tmp_path):
     clocks(tmp_path, 4)
-    assert [problem.is_error for problem in check_folder(tmp_path, feature_rate=1)] == [False]
+    assert check_folder(tmp_path, feature_rate=1) == []
+
+
+def procedures(folder, rate, tail=lambda random: 2, lag=0):
+    """Twenty videos of eight steps. `rate(number, seconds)` is each one's true rate."""
+    random, rows, durations = np.random.default_rng(0), [], {}
+    looks = random.normal(size=(11, 24))
+    (folder / "features").mkdir(parents=True)
+    for number in range(20):
+        actions, ends = random.permutation(10)[:8], random.uniform(6, 20, 8).cumsum()
+        seconds = durations[f"v{number}"] = ends[-1] + tail(random)
+        times = np.arange(0.5, seconds * rate(number, seconds)) / rate(number, seconds)
+        shown = looks[np.append(actions, 10)[np.searchsorted(ends, times - lag)]]
+        np.save(folder / f"features/v{number}.npy", shown + random.normal(size=shown.shape))
+        split = "test" if number % 5 == 4 else "train"
+        rows += [
+            (f"v{number}", f"step {a}", *span, split)
+            for a, *span in zip(actions, [0, *ends], ends, strict=False)
+        ]
+    steps = pd.DataFrame(rows, columns=["video", "action", "start", "end", "split"])
+    steps.to_csv(folder / "steps.csv", index=False)
+    return steps.assign(duration=steps.video.map(durations))
+
+
+@pytest.mark.parametrize("rate", [30 / 32, 0.8, 1.2, 25 / 16, 30])
+@pytest.mark.parametrize("given", [None, 2])
+def test_the_labels_name_the_rate(tmp_path, rate, given):
+    procedures(tmp_path, lambda *_: rate, tail=lambda random: random.uniform(0, 60))
+    (problem,) = check_folder(tmp_path, feature_rate=given)
+    named = float(re.search(r"feature_rate=([\d.]+)", problem.remedy)[1])
+    assert problem.is_error and named == pytest.approx(rate, rel=0.01)
+    assert check_folder(tmp_path, feature_rate=named) == []
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda number, _: 2 if number % 3 else 1,
+        lambda number, _: 1.2 if number % 5 == 4 else 1,  # The test videos alone.
+        lambda _, seconds: 150 / seconds,
+    ],
+)
+def test_videos_at_different_rates_need_their_durations(tmp_path, rate):
+    steps = procedures(tmp_path, rate)
+    with pytest.raises(LapError, match=r"do not share one rate.*\.npy.*duration"):
+        read_custom(tmp_path)
+    steps.to_csv(tmp_path / "steps.csv", index=False)
+    for video in read_custom(tmp_path).videos:
+        assert len(video.features()) == pytest.approx(video.steps[-1].end + 2, abs=2)
+    run = lap_nb.run(dataset="custom", data=tmp_path, method="probe", out=tmp_path / "run")
+    assert run.metrics["start_accuracy"] > 70
+    with pytest.raises(LapError, match="no known rate"):
+        lap_nb.plan(run, tmp_path / "features/v0.npy", tmp_path / "features/v1.npy")
+
+
+def test_a_true_rate_passes_despite_long_tails_a_lag_and_wrong_labels(tmp_path):
+    steps = procedures(tmp_path, lambda *_: 1, tail=lambda random: random.uniform(100, 300), lag=1)
+    is_test = steps.split == "test"
+    steps.loc[is_test, "action"] = np.random.default_rng(0).permutation(steps.action[is_test])
+    steps.drop(columns="duration").to_csv(tmp_path / "steps.csv", index=False)
+    assert check_folder(tmp_path) == []
+
+
+def test_a_duration_is_the_videos_and_not_a_steps(tmp_path):
+    steps = procedures(tmp_path, lambda *_: 1)
+    steps.assign(duration=steps.end - steps.start).to_csv(tmp_path / "steps.csv", index=False)
+    assert {video.feature_rate for video in read_custom(tmp_path).videos} == {1}
+    steps.assign(duration=steps.duration / 60).to_csv(tmp_path / "steps.csv", index=False)
+    assert any("past its video's duration" in problem.cause for problem in check_folder(tmp_path))
+
+
+def test_write_dataset_keeps_the_rates_of_linked_files(tmp_path):
+    steps = procedures(tmp_path, lambda number, _: 1 + number % 2).drop(columns="duration")
+    files = {file.stem: file for file in (tmp_path / "features").iterdir()}
+    for name in files:
+        np.save(tmp_path / f"features/{name}_fps.npy", 1 + int(name[1:]) % 2)
+    dataset = read_custom(lap_nb.write_dataset(tmp_path / "new", steps, features=files))
+    assert all(video.feature_rate == 1 + int(video.name[1:]) % 2 for video in dataset.videos)
 
 
 def test_an_extractors_names_and_rate_files(tmp_path):

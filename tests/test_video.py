@@ -288,3 +288,18 @@ def test_greys_with_no_agreed_white_are_refused(tmp_path, levels):
 def test_a_tiled_photograph_is_read_whole():
     tiled, plain = (read_image(CASES / name).astype(int) for name in ("photo.heic", "photo.png"))
     assert np.abs(tiled - plain).mean() < 1
+
+
+@pytest.mark.parametrize(
+    ("transfer", "stored"), [(18, (148, 54, 30)), (16, (125, 78, 55)), (1, (220, 40, 30))]
+)
+def test_hdr_video_has_the_colours_of_ordinary_video(tmp_path, transfer, stored):
+    with av.open(str(tmp_path / "red.mp4"), "w") as file:
+        stream = file.add_stream("libx264", 5, width=32, height=32, pix_fmt="yuv420p10le")
+        stream.codec_context.color_trc, stream.codec_context.color_primaries = (
+            transfer,
+            1 if transfer == 1 else 9,
+        )
+        frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), stored, np.uint8), "rgb24")
+        file.mux([*stream.encode(frame), *stream.encode()])
+    assert read_frames(tmp_path / "red.mp4", [0])[0, 9, 9] == pytest.approx((220, 40, 30), abs=14)

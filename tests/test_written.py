@@ -1,10 +1,13 @@
 """Written procedures, in the forms that people write them."""
 
 import json
+import re
 
 import pytest
 
+import lap_nb
 from lap_nb import LapError
+from lap_nb.cli.main import main
 from lap_nb.problem.dataset import Action, Dataset, Step, Video
 from lap_nb.written.procedures import dataset_procedures, read_written, with_unfilmed
 
@@ -47,6 +50,19 @@ FORMS = {
     "paragraphs": f"# Tea\n{PREAMBLE}\n## Method\n{A}\n\n{B}\n\n{C}",
     "spanish": f"# Tea\n## Ingredientes\n{NEEDS}## Preparación\n{BULLETS}",
     "steps from zero": f"Tea\n0. {A}\n1. {B}\n2. {C}",
+    "ingredients with no amounts": f"# Tea\n{NEEDS}\nAnd now.\n\n{BULLETS}",
+    "unknown headings": f"# Tea\n## Sastojci\n{NEEDS}## Priprema\n{BULLETS}## Savjeti\n- Drink the tea hot",
+    "Finnish": f"# Tea\n## Ainekset\n1. water\n2. tea\n## Ohje\n{NUMBERED}## Vinkit\n- Hot",
+    "facts first": f"# Tea\n## Timing\n- 5 minutes\n- 2 cups\n## Steps\n{NUMBERED}## With\n- Jam\n- Egg",
+    "no list": f"# Tea\n* 1 pot\n* tea\n* milk\n\n{A}\n\n{B}\n\nTo finish:\n\n{C}\n\nSource: my aunt",
+    "a list within a step": f"# Tea\n- [ ] {A}\n- [ ] {B}\n    1. black\n    2. green\n- [ ] {C}",
+    "details by one space": f"# Tea\n- {A}\n - fresh\n - cold\n- {B}\n- {C}",
+    "a protocol": f"Tea\n\nMaterials:\n\n{NEEDS}\nWhat we did:\n\n{NUMBERED}",
+    "no space after #": f"#Tea\n##Materials\n{NEEDS}##Procedure\n{BULLETS}",
+    "all in front matter": f"---\ntitle: 'Tea'\ningredients:\n{NEEDS}directions:\n{BULLETS}---\nNice.",
+    "a title in front matter": f'+++\ntitle = "Tea"\n+++\n## Steps\n{NUMBERED}',
+    "a recipe on the side": f"# Tea\n## Steps\n{BULLETS}### Syrup\n"
+    "#### Ingredients\n- sugar\n#### Method\n- Melt\n- Cool",
 }
 
 
@@ -123,8 +139,7 @@ def test_what_was_passed_over_is_shown(read):
         (" \n", "is empty"),
         (f"# Tea\n{PREAMBLE}", "no list of two steps"),
         (f"# Tea\n## Ingredients\n{NEEDS}", "no list of two steps"),
-        (f"# Tea\n{NEEDS}\nAnd now.\n\n{BULLETS}", "lists at lines 2 and 8"),
-        (f"# Drinks\n**Tea**\n{NUMBERED}**Cocoa**\n1. Warm\n2. Stir", "could be one task, two tasks"),
+        (f"# Drinks\n**Tea**\n{NUMBERED}**Cocoa**\n1. Warm\n2. Stir", "can be read in two ways"),
         (f"1. {A}\n3. {C}\n2. {B}", "line 3: step 2 follows step 3"),
         (f"# Tea\n{NUMBERED}# tea\n{NUMBERED}", "two tasks called"),
         ("- stir\n" * 201, "the limit is 200"),
@@ -135,6 +150,55 @@ def test_what_was_passed_over_is_shown(read):
 def test_unclear_text_is_refused_with_its_reason(read, text, message):
     with pytest.raises(LapError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "task", "steps"),
+    [
+        ("Making saline\nWeigh it.\nNote: be exact.\n- Stir.\nLabel it.", "Making saline", 4),
+        ("Weigh it\nStir it\nLabel it", "notes", 3),
+        (
+            "# 茶\n## 原料\n- 茶叶\n- 开水\n## 用量\n- 茶叶 5 克\n- 开水 1 杯\n"
+            "## 操作\n- 把茶叶放进杯子里\n- 倒入开水并等待",
+            "茶",
+            2,
+        ),
+        ("# Tea\n1. Boil\n2. Slide <!-- left\n3. For the pot, warm it\n   - well\n4. Pour", "Tea", 4),
+    ],
+)
+def test_structure_decides(read, text, task, steps):
+    assert [(one.task, len(one.steps)) for one in read(text, "notes.txt")] == [(task, steps)]
+
+
+@pytest.mark.parametrize(
+    ("text", "counts"),
+    [
+        ("# Tart\n## Pastry\n1. Rub\n2. Roll\n## Filling\n1. Beat\n2. Pour it on the pastry", ([4], [2, 2])),
+        (f"# Tea\n## Steps\n{NUMBERED}## Syrup\n1. Melt\n2. Cool", ([3], [5])),
+        ("# Tea\n- 1 pot\n- 2 cups\n\nBoil it. Pour it. Drink it.", ([3], None)),
+        ("# Tea\n- Pot\n- Mug\n\nBoil the water well.\n\nPour it out slowly.", ([2], [2])),
+    ],
+)
+def test_two_readings_are_shown_and_one_flag_chooses(tmp_path, capsys, text, counts):
+    (path := tmp_path / "recipe.md").write_text(text)
+    assert main(["check", str(path)]) == 1
+    assert re.search(r"1: .*\n  2: .*\n.*--reading", capsys.readouterr().err)
+    for reading, expected in enumerate(counts, 1):
+        assert main(["check", str(path), "--reading", str(reading)]) == (0 if expected else 1)
+        if expected:
+            assert [len(one.steps) for one in read_written(path, reading=reading)] == expected
+    first = read_written(path, reading=1)[0].steps
+    assert lap_nb.next_steps(path, f"text:{first[0]}", reading=1).plans[0].names == [*first[1:]]
+
+
+def test_a_datasets_tasks_choose_between_two_readings(tmp_path):
+    (tmp_path / "procedures.md").write_text(
+        "# Drinks\n**Tea**\n1. boil\n2. pour\n\n**Cocoa**\n1. warm\n2. pour"
+    )
+    videos = tuple(Video(task, task, "train", (Step(0, 0, 1),)) for task in ("tea", "cocoa"))
+    dataset = Dataset("custom", tuple(map(Action, ("boil", "pour", "warm"))), videos)
+    found = dataset_procedures(dataset, tmp_path)
+    assert {task: one.actions for task, one in found.items()} == {"tea": (0, 1), "cocoa": (2, 1)}
 
 
 def graph(edges, **more):

@@ -96,7 +96,7 @@ DATASETS = {
     "custom": Source(_custom, takes={"data", "features"}, is_own=True),
 }
 
-# %% ../../nbs/lib/datasets/12_registry.ipynb #ec62e8fa
+# %% ../../nbs/lib/datasets/12_registry.ipynb #4facb461
 def _refuse(settings: CommonSettings, reasons: Mapping[str, str]) -> None:
     """Raise for the first setting that has a reason to do nothing, unless it is at its default."""
     usual = CommonSettings(dataset="", **CommonSettings.defaults({"preset": settings.preset}))
@@ -116,7 +116,6 @@ def _idle_before_reading(settings: CommonSettings) -> dict[str, str]:
         else "",
         "split_file": "the folds divide the videos" if settings.folds else "",
         "horizon": "question=length has plans of 3 to 6 steps" if settings.question == "length" else "",
-        "short_videos": "question=next pads no video" if settings.question == "next" else "",
     }
     lacking = sorted(others - {*DATASETS[settings.dataset].takes})
     return reasons | dict.fromkeys(lacking, f"the dataset {settings.dataset} has no such choice")

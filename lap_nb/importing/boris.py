@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['BorisEvents']
 
-# %% ../../nbs/lib/importing/04_boris.ipynb #cf82a4fa
+# %% ../../nbs/lib/importing/04_boris.ipynb #e528d80b
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from ..core.messages import LapError
 from ..datasets.sheets import Cell, quoted
@@ -27,14 +28,16 @@ def _queue(place: str, row: Mapping[str, Cell]) -> tuple[list[str], list[float]]
         raise LapError(place, cause, "Export the aggregated events again, with all of their columns.")
     return files, [0, *accumulate(lengths[: max(0, len(files) - 1)])]
 
-# %% ../../nbs/lib/importing/04_boris.ipynb #2effe94e
+# %% ../../nbs/lib/importing/04_boris.ipynb #aca8dbf0
 @dataclass
 class BorisEvents:
     """Adds events to `found`. The columns that the user has `chosen` are taken as they are."""
 
     found: Annotations
     chosen: Mapping[str, str]
-    files: dict[Cell, Cell] = field(default_factory=dict)  # By observation.
+    times: dict[Cell, dict[Cell, list[float]]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(list))
+    )
     subjects: dict[Cell, Cell] = field(default_factory=dict)
 
     def add(self, place: str, step: dict[str, Cell], row: Mapping[str, Cell]) -> None:
@@ -51,11 +54,8 @@ class BorisEvents:
             start -= begins[index]
         elif step["video"] in ("", "NA", "Not found"):
             step["video"] = files[0] if files else observation
-        elif observation and self.files.setdefault(observation, step["video"]) != step["video"]:
-            cause = (
-                f"observation {quoted(observation)} runs through several files, whose lengths are not listed"
-            )
-            raise LapError(place, cause, "Export it again with BORIS 8 or later.")
+        elif observation and not files:
+            self.times[observation][step["video"]] += [start, end]
         if self.subjects.setdefault(observation, row.get("subject", "")) != row.get("subject", ""):
             self.found.notes[:] = ["Where an observation has several subjects, their steps are merged."]
         if "action" not in self.chosen and step["action"]:
@@ -65,3 +65,11 @@ class BorisEvents:
         video = self.found.file_name(place, str(step["video"]))
         step |= {"video": video, "start": start, "end": end}
         self.found.add(place, **step)
+
+    def check(self) -> None:
+        """Refuse an observation whose times run on through files of unknown length."""
+        for observation, files in self.times.items():
+            spans = sorted((min(times), max(times)) for times in files.values())
+            if any(before[1] <= after[0] for before, after in pairwise(spans)):
+                cause = f"observation {quoted(observation)} runs through files whose lengths are not listed"
+                raise LapError(self.found.file, cause, "Export it again with BORIS 8 or later.")

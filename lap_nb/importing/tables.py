@@ -120,7 +120,7 @@ def _no_such_columns(path: Path, chosen: Mapping[str, str]) -> LapError | None:
     cause = f"is a table of no known form, with the columns {', '.join(map(quoted, first[:20]))}"
     return LapError(path, cause, "Say which is which: --columns video=... action=... start=... end=...")
 
-# %% ../../nbs/lib/importing/00_tables.ipynb #06af7df2
+# %% ../../nbs/lib/importing/00_tables.ipynb #f9335f2a
 _PER_SECOND = {
     r"frame": 0.0,
     r"\bms\b|ms$|msec|milli": 1e3,
@@ -140,7 +140,7 @@ def _unit(heading: Cell) -> float | None:
 def _rate(path: Path, start: Cell, end: Cell, fps: float | None) -> float | None:
     units, columns = {_unit(start), _unit(end)}, f"its columns {quoted(start)} and {quoted(end)}"
     if fps is None and 0 in units:
-        raise needs_fps(path, f"{columns} count frames")
+        raise needs_fps(path, f"its column {quoted(start if _unit(start) == 0 else end)} counts frames")
     if fps is None and len(units) > 1 and units != {None, 1}:
         raise LapError(path, f"{columns} differ in their unit", "Give --fps N, where N of it make a second.")
     stated = None if len(units) > 1 else units.pop()
@@ -149,7 +149,7 @@ def _rate(path: Path, start: Cell, end: Cell, fps: float | None) -> float | None
         raise LapError(path, f"{columns} hold times, not frames", remedy)
     return fps or stated
 
-# %% ../../nbs/lib/importing/00_tables.ipynb #143cd3d1
+# %% ../../nbs/lib/importing/00_tables.ipynb #b5c78ddb
 def _check_one_video(found: Annotations) -> None:
     spans = [(number(step["start"]), number(step["end"])) for step in found.steps]
     spans = sorted((start, end) for start, end in spans if start <= end)
@@ -200,6 +200,7 @@ def read_other_table(path: Path, chosen: Mapping[str, str], fps: float | None) -
         found.add(place, **step | {end: from_frames(place, step[end], rate) for end in ("start", "end")})
     if slips:
         raise LapError(slips[0].place, slips[0].cause, slips[0].remedy)
+    events.check()
     if found.is_one_video and not is_one_video:
         _check_one_video(found)
     return found

@@ -33,7 +33,7 @@ class Reading:
     def either(self, first: Choice, second: Choice) -> Choice:
         return second if self.is_second else first
 
-# %% ../../nbs/lib/written/01_recipes.ipynb #db3c377d
+# %% ../../nbs/lib/written/01_recipes.ipynb #92df7fc3
 _STAGE = re.compile(
     r"(?i)\b(prep\w*|set.?up|settings|clean.?up|assembly|before|after|step|additional)\b|[:!?]$"
 )
@@ -85,7 +85,7 @@ def _hint_at_stages(groups: Sequence[Sections]) -> bool:
 def _is_named(heading: str, lists: Sections) -> bool:
     return any(heading.casefold() in item.text.casefold() for section in lists for item in section.blocks)
 
-
+# %% ../../nbs/lib/written/01_recipes.ipynb #d26cebbd
 def _tasks(sections: Sections, reading: Reading) -> list[Sections]:
     title = _title(sections)
     names = [section for section in _names(sections) if section is not title]
@@ -239,7 +239,7 @@ def _steps(task: Sections, reading: Reading, is_markdown: bool) -> list[Block]:
         else items
     )
 
-# %% ../../nbs/lib/written/01_recipes.ipynb #8f5682cc
+# %% ../../nbs/lib/written/01_recipes.ipynb #80678744
 def _notes(task: Sections, steps: Sequence[Block]) -> list[str]:
     lines = {step.line for step in steps}
     notes = [
@@ -275,7 +275,7 @@ def _check_order(task: Sections, steps: Sequence[Block], path: Path) -> None:
             remedy = 'Renumber the steps or, if another task starts here, give it a "# heading".'
             raise LapError(f"{path}, line {item.line}", cause, remedy)
 
-
+# %% ../../nbs/lib/written/01_recipes.ipynb #e4a9bd19
 def _read(sections: Sections, reading: Reading, path: Path) -> list[Written]:
     tasks, found, passed = _tasks(sections, reading), list[Written](), list[str]()
     if len(tasks) > 1:
@@ -295,7 +295,7 @@ def _read(sections: Sections, reading: Reading, path: Path) -> list[Written]:
         passed = []
     return [*found[:-1], replace(found[-1], notes=(*found[-1].notes, *passed))] if found else []
 
-
+# %% ../../nbs/lib/written/01_recipes.ipynb #eceab209
 def _in_brief(procedures: Sequence[Written]) -> str:
     def brief(step: str) -> str:
         return repr(step if len(step) <= 40 else f"{step[:37]}...")
