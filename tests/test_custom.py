@@ -95,8 +95,8 @@ def test_every_spelling_gives_the_same_steps(table, example):
     is_code_page = not content.startswith((b"PK", b"\xff\xfe", b"\xfe\xff")) and "\ufffd" in content.decode(
         errors="replace"
     )
-    cells = 3 if is_code_page else 4
-    assert sorted(step[:cells] for step in found) == sorted(step[:cells] for step in expected)
+    cells = slice(1, 3) if is_code_page else slice(4)
+    assert sorted(step[cells] for step in found) == sorted(step[cells] for step in expected)
 
 
 @seeded

@@ -232,6 +232,8 @@ def timeline(video, action, start, end, fps):
 RATES = {"a.json": json.dumps([timeline(*step, fps) for step, fps in zip(BOTH, (30, 60), strict=True)])}
 NUMBERED = {"groundTruth/a.txt": "0\n1\n1\n0\n", "groundTruth/b.txt": "0\n0\n2\n2\n2\n2\n"}
 NAMED = NUMBERED | {"mapping.txt": "0 action_start\n1 cut leek\n2 stir\n"}
+BY_NUMBERS = "--columns video=1 action=2 start=3 end=4"
+BY_FRAMES = "--columns video=v action=a start=start_frame end=end_frame"
 CLASSES = "video_id,start_timestamp,stop_timestamp,verb,verb_class,noun,noun_class"
 
 
@@ -257,6 +259,14 @@ def import_files(folder, files, flags, capsys):
         ({"t.csv": "video,action,startMs,endMs\na,cut leek,1000,3000\nb,stir,2000,6000"}, ""),
         ({"t.csv": "VIDEO,ACTION,STARTMS,ENDMS\na,cut leek,1000,3000\nb,stir,2000,6000"}, "--fps 1000"),
         ({"t.csv": f"{HEADER}\na,cut leek,1,3\na,Idle,3,4\nb,N/A,0,2\nb,stir,2,6"}, "--skip idle"),
+        (
+            {"t.csv": "video,action,f,g,fps\na,cut leek,30,90,30\nb,stir,60,180,30"},
+            "--columns start=f end=g --fps 30",
+        ),
+        ({"t.csv": "v,a,start frame,end frame,fps\na,cut leek,30,90,30\nb,stir,120,360,60"}, BY_FRAMES),
+        ({"t.csv": "v,a,startMs,endMs\na,cut leek,1000,3000\nb,stir,2000,6000"}, BY_NUMBERS),
+        ({"t.csv": "v,a,from ss.msec,to ss.msec\na,cut leek,1.000,3.000\nb,stir,2.000,6.000"}, BY_NUMBERS),
+        (NAMED | {"groundTruth/a.txt": "label\n0\n1\n1\n0\n"}, "--fps 1"),
         (segments(25), "--fps 25"),
         (segments(1, duration=7), ""),
         (RATES, ""),
@@ -280,10 +290,12 @@ def test_what_could_be_misread_is_read_rightly(tmp_path, capsys, files, flags):
         ({"train/t.csv": f"{HEADER}\na,cut,1,2", "test/t.csv": f"{HEADER}\na,stir,1,2"}, "", "and so has"),
         ({"train.csv": f"{HEADER}\na,cut,1,2", "eval.csv": f"{HEADER}\nb,cut,1,2"}, "", "is in no split"),
         (
-            {"e.csv": "Observation id,Media file,Behavior,Start (s),Stop (s)\no,a,cut,1,2\no,b,cut,61,62"},
+            {"e.csv": "Observation id,Media file,Behavior,Start s,Stop s\no,a,cut,1,2\no,b,cut,7,8"},
             "",
             "BORIS 8",
         ),
+        ({"t.csv": "video,action,start,end,fps\na,cut,5,9,60"}, "--fps 25", "has 60 frames a second"),
+        (segments(5, fps=5), "", "whole numbers with no unit"),
         (segments(25), "", "whole numbers with no unit"),
         (segments(25, duration=7), "", "a duration of 7"),
         (segments(1, duration=7), "--fps 25", "seem to be seconds"),
@@ -302,6 +314,9 @@ def test_what_has_two_readings_is_asked_about(tmp_path, capsys, files, flags, me
     ("files", "flags"),
     [
         ({"dev.csv": f"{HEADER}\na,cut,1,2", "test.csv": f"{HEADER}\nb,cut,1,2"}, ""),
+        ({"t.csv": f"{HEADER},partition\na,cut,1,2,dev\nb,cut,1,2,test"}, ""),
+        ({"t.csv": f"{HEADER}\na,cut,1,2\nb,cut,1,2", "Splits/val.txt": "a", "Splits/test.txt": "b"}, ""),
+        ({"val/labels/a.csv": "1,2,cut", "test/labels/b.csv": "1,2,cut"}, "--columns start=1 end=2 action=3"),
         ({"Validation/t.csv": f"{HEADER}\na,cut,1,2", "Test/t.csv": f"{HEADER}\nb,cut,1,2"}, ""),
         (NAMED | {"splits/valid.bundle": "a.txt", "splits/test.bundle": "./groundTruth/b.txt"}, "--fps 1"),
         (
@@ -322,7 +337,8 @@ def test_an_official_split_is_kept(tmp_path, capsys, files, flags):
 
 def test_epic_kitchens_gives_its_classes_one_name_in_all_files(tmp_path, capsys):
     files = {
-        "train.csv": f"{CLASSES}\na,0:01,0:02,take,0,cup,3\na,0:03,0:04,take,0,cup,3\na,0:05,0:06,wash,2,mug,3",
+        "train.csv": f"{CLASSES}\na,0:01,0:02,take,0,cup,3\na,0:03,0:04,take,0,cup,3\n"
+        "a,0:05,0:06,wash,2,mug,3",
         "test.csv": f"{CLASSES}\nb,0:01,0:02,grab,0,mug,3",
     }
     rows, _ = import_files(tmp_path, files, "", capsys)

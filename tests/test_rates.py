@@ -92,6 +92,8 @@ def test_the_labels_name_the_rate(tmp_path, rate, given):
     "rate",
     [
         lambda number, _: 2 if number % 3 else 1,
+        lambda number, _: 1 if number % 3 else 15,
+        lambda number, _: 2 if number == 7 else 1,
         lambda number, _: 1.2 if number % 5 == 4 else 1,  # The test videos alone.
         lambda _, seconds: 150 / seconds,
     ],

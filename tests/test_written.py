@@ -57,6 +57,7 @@ FORMS = {
     "no list": f"# Tea\n* 1 pot\n* tea\n* milk\n\n{A}\n\n{B}\n\nTo finish:\n\n{C}\n\nSource: my aunt",
     "a list within a step": f"# Tea\n- [ ] {A}\n- [ ] {B}\n    1. black\n    2. green\n- [ ] {C}",
     "details by one space": f"# Tea\n- {A}\n - fresh\n - cold\n- {B}\n- {C}",
+    "a warning between": f"# Tea\n## Steps\n1. {A}\n2. {B}\n\n**Warning**\n\nIt is hot.\n\n3. {C}",
     "a protocol": f"Tea\n\nMaterials:\n\n{NEEDS}\nWhat we did:\n\n{NUMBERED}",
     "no space after #": f"#Tea\n##Materials\n{NEEDS}##Procedure\n{BULLETS}",
     "all in front matter": f"---\ntitle: 'Tea'\ningredients:\n{NEEDS}directions:\n{BULLETS}---\nNice.",
@@ -99,6 +100,7 @@ def test_files_from_windows(read, encoding):
         f"# Drinks\n{PREAMBLE}## Contents\n- Tea\n- Cocoa\n## Tea\n{NUMBERED}## Cocoa\n- Warm\n- Stir",
         f"# Drinks\n## 1. Tea\n{BULLETS}## 2. Cocoa\n- Warm\n- Stir",
         f"# Tea\n## Ingredients\n{NEEDS}## Steps\n{BULLETS}# Cocoa\n## Steps\n1. Warm\n2. Stir",
+        f"# Tea\n\n{A}\n\n{B}\n\n{C}\n\n# Cocoa\nWarm\nStir",
         f"Drinks\n\nTea\n{NUMBERED}\nCocoa\n1. Warm\n2. Stir",
         f"Tea:\n{BULLETS}Cocoa:\n- Warm\n- Stir",
         f"Tea\nIngredients:\n{NEEDS}Steps:\n{BULLETS}\nCocoa\nTools:\n- milk\nSteps:\n- Warm\n- Stir",
@@ -157,6 +159,9 @@ def test_unclear_text_is_refused_with_its_reason(read, text, message):
     [
         ("Making saline\nWeigh it.\nNote: be exact.\n- Stir.\nLabel it.", "Making saline", 4),
         ("Weigh it\nStir it\nLabel it", "notes", 3),
+        ("Boil Water\nDrop Teabag\nPour Milk", "notes", 3),
+        ("- Open the lid\n- 2 minutes at full speed\n- 5 minutes on ice", "notes", 3),
+        ("- Jack: raise the car\n- Wheel: swap it\n- Nuts: tighten them", "notes", 3),
         (
             "# 茶\n## 原料\n- 茶叶\n- 开水\n## 用量\n- 茶叶 5 克\n- 开水 1 杯\n"
             "## 操作\n- 把茶叶放进杯子里\n- 倒入开水并等待",
@@ -175,6 +180,15 @@ def test_structure_decides(read, text, task, steps):
     [
         ("# Tart\n## Pastry\n1. Rub\n2. Roll\n## Filling\n1. Beat\n2. Pour it on the pastry", ([4], [2, 2])),
         (f"# Tea\n## Steps\n{NUMBERED}## Syrup\n1. Melt\n2. Cool", ([3], [5])),
+        (
+            "# Pizza\n## Dough\n1. Mix\n2. Knead\n## Sauce\n1. Chop\n2. Simmer\n## Oven\n1. Top\n2. Bake",
+            ([6], [2] * 3),
+        ),
+        (
+            "# Tea\n1. Boil water\n2. Steep\n## Tipps\n1. Use the softest water\n2. Never steep too long",
+            ([4], [2]),
+        ),
+        ("# Wall\n## Preparation\n- Sand it\n- Wash it\n## Painting\n- Prime it\n- Paint it", ([2], [4])),
         ("# Tea\n- 1 pot\n- 2 cups\n\nBoil it. Pour it. Drink it.", ([3], None)),
         ("# Tea\n- Pot\n- Mug\n\nBoil the water well.\n\nPour it out slowly.", ([2], [2])),
     ],

@@ -100,14 +100,17 @@ def write_output(path: Path, content: str | bytes) -> None:
             with path.with_name(WRITTEN).open("ab") as listing:
                 listing.write(_entry(content, path.name) + b"\n")
 
-# %% ../../nbs/lib/core/01_files.ipynb #b1e0305e
+# %% ../../nbs/lib/core/01_files.ipynb #4ab34bf3
+_ERAS = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_MAC
+_RARE = ("mac-cyrillic", "mac-greek", "mac-iceland", "mac-latin2", "mac-turkish")
+
+
 def read_text(path: Path, remedy: str = "Give the path of a text file, saved as UTF-8.") -> str:
     """A text file's content, with plain line ends."""
     try:
         raw = path.read_bytes()
-        eras = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_MAC
-        encoding = chardet.detect(raw, encoding_era=eras, max_bytes=len(raw) + 1)["encoding"]
-        return raw.decode(encoding or "").replace("\r\n", "\n").replace("\r", "\n")
+        guess = chardet.detect(raw, encoding_era=_ERAS, exclude_encodings=_RARE, max_bytes=len(raw) + 1)
+        return raw.decode(guess["encoding"] or "").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise LapError(path, f"cannot be read ({error.strerror})", remedy) from error
     except (LookupError, UnicodeError):

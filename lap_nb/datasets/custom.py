@@ -136,7 +136,7 @@ def dataset_of(found: Findings) -> Dataset:
     is_seeded = bool(found.settings.folds) or not any(row.split for row in found.rows)
     return Dataset("custom", actions, videos, tasks_from_labels=True, is_seeded=is_seeded)
 
-# %% ../../nbs/lib/datasets/09_custom.ipynb #cba0898d
+# %% ../../nbs/lib/datasets/09_custom.ipynb #220d544c
 def _choose_media(table: Path, features: Media, videos: Media, settings: CommonSettings) -> Media:
     if settings.features or settings.media != "auto":
         media = videos if settings.media == "videos" else features
@@ -179,6 +179,10 @@ def _inspect(given: Path, decode: bool, found: Findings) -> None:
     if media is features:
         found.feature_files, found.extents = features.files, features.extents
         found.problems += (replace(problem, is_error=False) for problem in videos.problems)
+        rates = {extent.rate for extent in features.extents.values()}
+        if rates and settings.feature_rate not in (None, *rates):
+            cause = f"its durations give other rates than feature_rate={settings.feature_rate:g}"
+            raise LapError(table, cause, "Leave the setting out, or correct the durations.")
         if settings.check_rate:
             check_rates(features.folder, dataset_of(found).videos, features.extents)
             found.problems += _unequal_lengths(features, videos, durations)

@@ -61,7 +61,7 @@ def _common_ending(folder: Path, stems: Collection[str], names: Collection[str])
     say(f"Reading the files in {folder.name}/ that are named <video>{endings[0][0]}.")
     return endings[0][0]
 
-# %% ../../nbs/lib/datasets/08_media.ipynb #62b9c278
+# %% ../../nbs/lib/datasets/08_media.ipynb #a60298c7
 @dataclass
 class Media:
     """What one folder holds for the table's videos, by video name. `seconds` has the usable ones only."""
@@ -80,7 +80,8 @@ class Media:
         if path.suffix.lower() in FEATURE_SUFFIXES:
             rows, width = feature_shape(path)[:: -1 if layout == "width-first" else 1]
             known = rate or stated_rate(path)
-            if duration and abs(rows - duration * (known or 1)) > 1:
+            lacking = duration * (known or 1) - rows
+            if duration and not -1 <= lacking <= max(1, 2 * (known or 0)):
                 known = rows / duration
             self.extents[name] = Extent(rows, width, known or 1, is_assumed=not (known or duration))
         self.seconds[name] = self.extents[name].seconds if name in self.extents else video_seconds(path)

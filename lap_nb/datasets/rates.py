@@ -142,10 +142,10 @@ def _misfits(steps: _Steps, factors: Array, start: Array, common: float, excess:
     is_closer = np.abs(np.log(excess / own) - usual) + 0.03 < np.abs(np.log(excess / common) - usual)
     return (gain > 6) & is_closer
 
-# %% ../../nbs/lib/datasets/14_rates.ipynb #65c0adc6
+# %% ../../nbs/lib/datasets/14_rates.ipynb #b2c27753
 _FRAME_RATES = (0.25, 0.5, 1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 16, 20, 24, 25, 30, 50, 60)
 _USUAL = sorted({*_FRAME_RATES, *(frames / stride for frames in (25, 30) for stride in (4, 8, 16, 32, 64))})
-_BY_VIDEO = "give each video's length in seconds in a `duration` column of steps.csv"
+_BY_VIDEO = "give each video's true length in seconds in a `duration` column of steps.csv"
 _IF_SURE = "If you are sure of the rate, set check_rate=false."
 
 
@@ -159,7 +159,8 @@ def _labels_confirm(folder: Path, videos: Sequence[Video], excess: Array) -> boo
     steps, tightest = _Steps(videos), float(_tightest(excess).clip(1e-3, 1e3))
     if steps.is_training.sum() < 10:
         return False
-    factors = np.exp(np.arange(np.log(min(1, tightest) / 2.5), np.log(max(1, tightest) * 2.5), 0.02))
+    highest = max(2.5, 2.5 * tightest, 1.1 * min(excess.max(), 100 * tightest))
+    factors = np.exp(np.arange(np.log(min(1, tightest) / 2.5), np.log(highest), 0.02))
     common = max(factors, key=lambda factor: steps.agreement(factor).mean())
     common = max(common * np.linspace(0.98, 1.02, 17), key=lambda factor: steps.agreement(factor).mean())
     # Files of one length may agree at no common rate, and then do if each is fitted to its last step.
@@ -168,7 +169,7 @@ def _labels_confirm(folder: Path, videos: Sequence[Video], excess: Array) -> boo
     if _standard_errors(steps.agreement(start)) < 8:
         return False
     misfits = [*compress(videos, _misfits(steps, factors, start, common, excess))]
-    if len(misfits) > len(videos) / 50:
+    if len(misfits) > len(videos) / 100:
         names = sorted(quoted(video.feature_file.name) for video in misfits if video.feature_file)
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         cause = f"its files do not share one rate: by their labels, {listed} have another than the rest"
@@ -179,7 +180,7 @@ def _labels_confirm(folder: Path, videos: Sequence[Video], excess: Array) -> boo
         cause = (
             f"its files are read at {rate:g} rows a second, but their labels fit {_named(rate * common):g}"
         )
-        remedy = f"Use --set feature_rate={_named(rate * common):g} or {_BY_VIDEO}."
+        remedy = f"Use --set feature_rate={_named(rate * common):g} or {_BY_VIDEO}, which overrides that."
         raise LapError(folder, cause, f"{remedy} The steps' times must be seconds. {_IF_SURE}")
     return _clearly_beats(given, steps.agreement(tightest))
 

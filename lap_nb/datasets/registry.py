@@ -96,7 +96,7 @@ DATASETS = {
     "custom": Source(_custom, takes={"data", "features"}, is_own=True),
 }
 
-# %% ../../nbs/lib/datasets/12_registry.ipynb #4facb461
+# %% ../../nbs/lib/datasets/12_registry.ipynb #bae4afbd
 def _refuse(settings: CommonSettings, reasons: Mapping[str, str]) -> None:
     """Raise for the first setting that has a reason to do nothing, unless it is at its default."""
     usual = CommonSettings(dataset="", **CommonSettings.defaults({"preset": settings.preset}))
@@ -122,17 +122,15 @@ def _idle_before_reading(settings: CommonSettings) -> dict[str, str]:
 
 
 def _idle_after_reading(settings: CommonSettings, dataset: Dataset) -> dict[str, str]:
-    rates = {video.feature_rate for video in dataset.videos if video.feature_file}
+    has_features = any(video.feature_file for video in dataset.videos)
     has_videos = any(video.video_file for video in dataset.videos)
-    encodes = has_videos and not rates and dataset.videos[0].step_features is None
-    reasons = {} if rates else dict.fromkeys(_FEATURE_SETTINGS, "no feature files are read")
+    encodes = has_videos and not has_features and dataset.videos[0].step_features is None
+    reasons = {} if has_features else dict.fromkeys(_FEATURE_SETTINGS, "no feature files are read")
     if not encodes:  # A captioner that reads pixels also takes `frame_size`.
         idle = FRAME_SETTINGS - ({"frame_size"} if has_videos else set())
         reasons |= dict.fromkeys(sorted(idle), "no video files are encoded")
-    if not (rates or has_videos):
+    if not (has_features or has_videos):
         reasons["observation"] = "the data has no videos, and no features over time"
-    if rates and settings.feature_rate not in rates:
-        reasons["feature_rate"] = "the durations give other rates"
     if settings.media == "features" and encodes:
         reasons["media"] = "the data has no features"
     if dataset.split("val") and not (dataset.is_seeded or settings.train_videos or settings.unseen_videos):

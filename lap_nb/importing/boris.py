@@ -28,7 +28,7 @@ def _queue(place: str, row: Mapping[str, Cell]) -> tuple[list[str], list[float]]
         raise LapError(place, cause, "Export the aggregated events again, with all of their columns.")
     return files, [0, *accumulate(lengths[: max(0, len(files) - 1)])]
 
-# %% ../../nbs/lib/importing/04_boris.ipynb #aca8dbf0
+# %% ../../nbs/lib/importing/04_boris.ipynb #17cb79d7
 @dataclass
 class BorisEvents:
     """Adds events to `found`. The columns that the user has `chosen` are taken as they are."""
@@ -47,11 +47,16 @@ class BorisEvents:
             return
         offset, observation = number(row.get("timeoffsets") or 0), row.get("observationid", "")
         start, end = (number(step[side]) - offset for side in ("start", "end"))
+        if math.isnan(start + end):
+            raise LapError(place, "has a start, a stop or an offset that is no number", "Give seconds.")
         files, begins = _queue(place, row)
         if len(files) > 1 and "video" not in self.chosen:
-            index = max(0, sum(begin <= start for begin in begins) - 1)
+            index = max(0, sum(begin <= (start + end) / 2 for begin in begins) - 1)
+            self.found.left_out["parts of events that lie in another file"] += any(
+                start < at < end for at in begins
+            )
             step["video"], end = files[index], min([end, *begins[index + 1 :]]) - begins[index]
-            start -= begins[index]
+            start = max(0, start - begins[index]) if index else start
         elif step["video"] in ("", "NA", "Not found"):
             step["video"] = files[0] if files else observation
         elif observation and not files:

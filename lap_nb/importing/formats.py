@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['MAPPING', 'read_frame_labels', 'read_database', 'read_label_studio', 'read_elan']
 
-# %% ../../nbs/lib/importing/01_formats.ipynb #63d8f2e0
-import math
+# %% ../../nbs/lib/importing/01_formats.ipynb #13507bb4
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,10 +18,10 @@ from ..core.files import read_text
 from ..core.messages import LapError, first_line
 from ..datasets.benchmark import understanding
 from ..datasets.sheets import quoted, tidy
-from .annotations import Annotations, from_frames, needs_fps, number
+from .annotations import Annotations, from_frames, needs_fps, number, stated_fps
 from ..video.decoding import VIDEO_SUFFIXES
 
-# %% ../../nbs/lib/importing/01_formats.ipynb #e75e4be2
+# %% ../../nbs/lib/importing/01_formats.ipynb #14788add
 MAPPING = "mapping.txt"
 
 
@@ -43,7 +42,11 @@ def read_frame_labels(file: Path, fps: float | None, *, is_sure: bool, has_skip:
     labels = [
         re.sub(r"^(-?\d+)\.0*(e\+0+)?$", r"\1", tidy(line)) for line in read_text(file).rstrip().split("\n")
     ]
-    runs = [(label, len(list(run))) for label, run in groupby(labels)]
+    header = int(
+        bool(re.fullmatch(r"(?i)(label|action|class)(e?s|.?(name|id))?", labels[0]))
+        and labels.count(labels[0]) == 1
+    )
+    runs = [(label, len(list(run))) for label, run in groupby(labels[header:])]
     if not is_sure and len(runs) > 0.9 * len(labels):
         return None
     if fps is None:
@@ -52,7 +55,7 @@ def read_frame_labels(file: Path, fps: float | None, *, is_sure: bool, has_skip:
     found.notes.append(f"MS-TCN's features need --set feature_rate={fps:g} feature_layout=width-first.")
     names = _label_names(file.absolute().parent)
     for label, count in runs:
-        place = f"{file}, line {first + 1}"
+        place = f"{file}, line {header + first + 1}"
         if not label:
             raise LapError(place, "is empty", "Give every frame a label, with SIL between steps.")
         if re.fullmatch(r"-?\d+", label) and label not in names and not has_skip:
@@ -68,23 +71,11 @@ def read_frame_labels(file: Path, fps: float | None, *, is_sure: bool, has_skip:
         first += count
     return found
 
-# %% ../../nbs/lib/importing/01_formats.ipynb #f5ceda5c
+# %% ../../nbs/lib/importing/01_formats.ipynb #b0ebceaa
 def _first(record: Mapping[str, Any], *keys: str) -> Any:
     """The value of the first of `keys` that `record` has, in any letter case."""
     values = {key.lower().replace("_", ""): value for key, value in record.items() if value is not None}
     return next((values[key] for key in keys if key in values), "")
-
-
-def _stated_fps(place: str, record: Mapping[str, Any], fps: float | None) -> float | None:
-    """The frames a second that `record` states, which `fps` may not contradict, or else `fps`."""
-    stated = number(_first(record, "fps", "framerate"))
-    if stated > 0 and fps and abs(fps / stated - 1) > 0.002:
-        raise LapError(
-            place,
-            f"has {stated:g} frames a second, and --fps says {fps:g}",
-            "Correct --fps, or leave it out.",
-        )
-    return stated if 0 < stated < math.inf else fps
 
 
 def _check_duration(place: str, ends: Sequence[float], duration: float, fps: float | None) -> None:
@@ -113,7 +104,7 @@ def read_database(path: Path, content: Any, fps: float | None) -> Annotations | 
                 _first(record, "class", "activityname", "recipetype"),
                 _first(record, "subset", "split"),
             )
-            rate = _stated_fps(place, record, fps) if fps not in (None, 1, 1000) else fps
+            rate = stated_fps(place, record, fps) if fps not in (None, 1, 1000) else fps
             found.left_out["videos without steps"] += not _first(record, *lists)
             for step in _first(record, *lists):
                 times = step["segment"] if "segment" in step else (step["start_time"], step["end_time"])
@@ -125,6 +116,7 @@ def read_database(path: Path, content: Any, fps: float | None) -> Annotations | 
                 )
             duration = number(_first(record, "duration", "durationsecond"))
             found.has_unit &= bool(fps) or duration > 0
+            found.has_frame_rate |= stated_fps(place, record, None) is not None
             if duration > 0:
                 _check_duration(place, [number(step["end"]) for step in found.steps[before:]], duration, rate)
     if has_sentences:
@@ -133,7 +125,7 @@ def read_database(path: Path, content: Any, fps: float | None) -> Annotations | 
         )
     return found
 
-# %% ../../nbs/lib/importing/01_formats.ipynb #4d0214c7
+# %% ../../nbs/lib/importing/01_formats.ipynb #63ee35f5
 def _address(data: dict[str, Any]) -> str:
     addresses = (urlsplit(value) for value in data.values() if isinstance(value, str))
     paths = [parse_qs(address.query).get("d", [unquote(address.path)])[0] for address in addresses]
@@ -173,7 +165,7 @@ def read_label_studio(path: Path, tasks: Any, fps: float | None) -> Annotations 
                     found.left_out["regions with no range of frames"] += 1
                     continue
                 video, tier = found.file_name(place, _address(task["data"])), result.get("from_name", "")
-                for label, start, end in _spans(place, value, _stated_fps(place, task["data"], fps)):
+                for label, start, end in _spans(place, value, stated_fps(place, task["data"], fps)):
                     found.add(place, video=video, action=label, start=start, end=end, tier=tier)
     return found
 

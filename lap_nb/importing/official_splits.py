@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['add_splits']
 
-# %% ../../nbs/lib/importing/05_official_splits.ipynb #a077ce50
+# %% ../../nbs/lib/importing/05_official_splits.ipynb #bd5be742
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
@@ -25,44 +26,65 @@ def _split_in(name: str) -> str:
     named = {SPLITS[word] for word in (re.sub("(set|list)$", "", word) for word in words) if word in SPLITS}
     return named.pop() if len(named) == 1 else ""
 
-# %% ../../nbs/lib/importing/05_official_splits.ipynb #b142ccff
-def _fold_of(file: Path, folder: Path) -> int | None:
-    numbered = re.search(r"(?:split|fold|list)[ _.-]?(\d+)", str(file.relative_to(folder)), re.IGNORECASE)
+# %% ../../nbs/lib/importing/05_official_splits.ipynb #fb0c790e
+def _lists_beside(home: Path) -> list[Path]:
+    for place in (home, home.parent):
+        entries = sorted(place.glob("[!.]*"))
+        folders = [entry for entry in entries if entry.name.lower() in ("split", "splits")]
+        files = [file for folder in folders for file in sorted(folder.rglob("[!.]*")) if file.is_file()]
+        if files := files or [entry for entry in entries if entry.suffix == ".bundle"]:
+            return files
+    return []
+
+
+def _fold_of(file: Path) -> int | None:
+    pattern = r"(?i)(?:split|fold|list)[ _.-]?(\d+)"
+    numbered = re.search(pattern, file.name) or re.fullmatch(pattern, file.parent.name)
     return int(numbered[1]) if numbered else None
 
 
-def _from_lists(folder: Path, parts: Sequence[Annotations], fold: int | None) -> list[str]:
-    files = [file for file in sorted(folder.rglob("[!.]*")) if file.is_file()]
-    folds = sorted({number for file in files if (number := _fold_of(file, folder)) is not None})
+def _bare(name: object) -> str:
+    return video_name(re.sub(r"(?i)\.(txt|csv|eaf)$", "", PureWindowsPath(tidy(str(name))).name))
+
+
+def _listed(files: Sequence[Path]) -> dict[str, str]:
+    splits: dict[str, str] = {}
+    for file, split in ((file, _split_in(file.stem)) for file in files):
+        for line in map(tidy, read_text(file).split("\n") if split else ()):
+            if line[:1] not in ("", "#") and splits.setdefault(_bare(line), split) != split:
+                raise LapError(file, f"lists {quoted(line)}, as another list does", "Keep it in one split.")
+    return splits
+
+
+def _add_listed(files: Sequence[Path], parts: Sequence[Annotations], fold: int | None) -> None:
+    folder, folds = files[0].parent, sorted({n for file in files if (n := _fold_of(file)) is not None})
     if fold is not None and fold not in folds:
         raise LapError(folder, f"has no lists for fold {fold}", "Choose a --fold that it has.")
-    if fold is None and folds:
-        fold = folds[0]
-    files, splits = [file for file in files if _fold_of(file, folder) in (fold, None)], dict[str, str]()
-    for file in (file for file in files if _split_in(file.stem)):
-        for line in map(tidy, read_text(file).split("\n")):
-            name = video_name(
-                re.sub(r"\.(txt|csv|eaf)$", "", PureWindowsPath(line).name, flags=re.IGNORECASE)
-            )
-            if line[:1] not in ("", "#") and splits.setdefault(name, _split_in(file.stem)) != _split_in(
-                file.stem
-            ):
-                raise LapError(file, f"lists {quoted(line)}, as another list does", "Keep it in one split.")
-    chosen = [splits.get(video_name(tidy(found.file.stem)), "") for found in parts]
-    if not all(chosen) and (unnamed := [file for file in files if not _split_in(file.stem)]):
-        raise LapError(unnamed[0], "may list a split, but its name does not say which", _RENAME)
-    if files and not any(chosen):
-        raise LapError(
-            folder, f"lists none of the videos, such as {quoted(parts[0].file.stem)}", "List one name a line."
-        )
     if folds:
+        fold = folds[0] if fold is None else fold
         parts[0].notes.append(f"The split is fold {fold} of {folder.name}/; --fold chooses another.")
-    return chosen
+    files = [file for file in files if _fold_of(file) in (fold, None)]
+    splits, steps = _listed(files), [step for found in parts for step in found.steps]
+    for step in steps:
+        step["split"] = step.get("split") or splits.get(_bare(step["video"]), "")
+    unnamed = [file for file in files if not _split_in(file.stem)]
+    if unnamed and not all(step["split"] for step in steps):
+        raise LapError(unnamed[0], "may list a split, but its name does not say which", _RENAME)
+    if not any(step["split"] for step in steps):
+        cause = f"lists none of the videos, such as {quoted(steps[0]['video'])}"
+        raise LapError(
+            folder, cause, "List one name a line, or move the lists away if they are for other data."
+        )
 
-# %% ../../nbs/lib/importing/05_official_splits.ipynb #b629b9f7
+# %% ../../nbs/lib/importing/05_official_splits.ipynb #e7fb45df
 def _from_names(parts: Sequence[Annotations]) -> list[str]:
-    by_file = ["" if found.is_one_video else _split_in(found.file.stem) for found in parts]
-    by_folder = [_split_in(found.file.absolute().parent.name) for found in parts]
+    stems = ["" if found.is_one_video else found.file.stem for found in parts]
+    by_file = [*map(_split_in, stems)]
+    if len({*by_file} - {""}) == 1:
+        opening = re.split("(?i)train|val|dev|test", next(filter(_split_in, stems)))[0]
+        by_file = by_file if all(stem.startswith(opening) for stem in stems) else [""] * len(parts)
+    folders = [found.file.absolute().parent for found in parts]
+    by_folder = [_split_in(str(folder.relative_to(os.path.commonpath(folders)))) for folder in folders]
     splits = next((named for named in (by_file, by_folder) if len({*named}) > 1), [""] * len(parts))
     for found, split in zip(parts, splits, strict=True):
         if any(splits) and not split and not any(step.get("split") for step in found.steps):
@@ -71,15 +93,12 @@ def _from_names(parts: Sequence[Annotations]) -> list[str]:
 
 
 def add_splits(parts: Sequence[Annotations], fold: int | None) -> None:
-    """Give each step that has no split the one that its file is in."""
-    home = parts[0].file.absolute().parent
-    lists = [place / "splits" for place in (home, home.parent) if (place / "splits").is_dir()]
-    if lists and all(found.is_one_video for found in parts):
-        splits = _from_lists(lists[0], parts, fold)
-    elif fold is not None:
-        raise LapError(home, f"has no splits/ folder with a fold {fold} of its videos", "Leave out --fold.")
-    else:
-        splits = _from_names(parts)
-    for found, split in zip(parts, splits, strict=True):
+    """Give each step that has no split the one that its file's name, or a list beside it, says."""
+    for found, split in zip(parts, _from_names(parts), strict=True):
         for step in found.steps:
             step["split"] = step.get("split") or split
+    home, placed = parts[0].file.absolute().parent, [step["split"] for found in parts for step in found.steps]
+    if placed and not any(placed) and (files := _lists_beside(home)):
+        _add_listed(files, parts, fold)
+    elif fold is not None:
+        raise LapError(home, f"has no lists of videos that would take a fold {fold}", "Leave out --fold.")

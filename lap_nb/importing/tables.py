@@ -5,18 +5,17 @@
 # %% auto #0
 __all__ = ['FILE', 'read_other_table', 'name_classes']
 
-# %% ../../nbs/lib/importing/00_tables.ipynb #5520159e
+# %% ../../nbs/lib/importing/00_tables.ipynb #32b2050c
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path, PureWindowsPath
 
 from ..core.messages import LapError, suggest
 from ..datasets.sheets import Cell, Problem, Sheet, quoted, read_sheet
-from ..datasets.table import COLUMNS, body_rows, heading_words
-from .annotations import Annotations, from_frames, needs_fps, number
+from ..datasets.table import COLUMNS, SPLITS, body_rows, heading_words
+from .annotations import Annotations, from_frames, needs_fps, stated_fps
 from .boris import BorisEvents
 
 # %% ../../nbs/lib/importing/00_tables.ipynb #4738167c
@@ -82,25 +81,35 @@ def _columns(path: Path, header: Sequence[Cell], chosen: Mapping[str, str]) -> d
             columns[column] = found[0]
     return columns
 
-# %% ../../nbs/lib/importing/00_tables.ipynb #a684950a
+# %% ../../nbs/lib/importing/00_tables.ipynb #da7329c3
 def _is_time(cell: Cell) -> bool:
     return isinstance(cell, float) or bool(re.fullmatch(r"-?\d[\d.,:]*(e[-+]?\d+)?", cell, re.IGNORECASE))
 
 
-def _numbered_sheet(path: Path, chosen: Mapping[str, str]) -> Sheet | None:
+def _numbered_sheet(path: Path, chosen: Mapping[str, str]) -> tuple[Sheet, Cell, Cell] | None:
+    """The sheet, and any headings that it had over its start and its end."""
     if lacking := [column for column in ("action", "start", "end") if column not in chosen]:
         raise LapError("--columns", f"numbers no column for {lacking[0]}", "Give action, start and end.")
     widest = max(int(part) for choice in chosen.values() for part in choice.split("+"))
 
-    def is_step(cells: Sequence[Cell]) -> bool:
-        is_index = [*cells] == [str(place) for place in range(len(cells))]  # The header that pandas makes up.
-        times = (cells[int(chosen[end].partition("+")[0]) - 1] for end in ("start", "end"))
-        return len(cells) >= widest and not is_index and all(map(_is_time, times))
+    start, end = (int(chosen[side].partition("+")[0]) - 1 for side in ("start", "end"))
 
-    if (sheet := read_sheet(path, is_step)) is None:
+    def is_first(cells: Sequence[Cell]) -> bool:
+        is_index = [*cells] == [str(place) for place in range(len(cells))]  # The header that pandas makes up.
+        if len(cells) < widest or is_index:
+            return False
+        return _is_time(cells[start]) or _is_time(cells[end]) or _unit(cells[start]) is not None
+
+    if (sheet := read_sheet(path, is_first)) is None:
         return None
-    header: list[Cell] = [str(place + 1) for place in range(max(map(len, sheet.rows.values())))]
-    return replace(sheet, rows={0: header} | sheet.rows)
+    rows, header = dict(sheet.rows), list[Cell](map(str, range(1, max(map(len, sheet.rows.values())) + 1)))
+    first = rows[min(rows)]
+    units = (
+        ("", "")
+        if _is_time(first[start]) or _is_time(first[end])
+        else (rows.pop(min(rows))[start], first[end])
+    )
+    return replace(sheet, rows={0: header} | rows), *units
 
 
 def _no_such_columns(path: Path, chosen: Mapping[str, str]) -> LapError | None:
@@ -120,9 +129,10 @@ def _no_such_columns(path: Path, chosen: Mapping[str, str]) -> LapError | None:
     cause = f"is a table of no known form, with the columns {', '.join(map(quoted, first[:20]))}"
     return LapError(path, cause, "Say which is which: --columns video=... action=... start=... end=...")
 
-# %% ../../nbs/lib/importing/00_tables.ipynb #f9335f2a
+# %% ../../nbs/lib/importing/00_tables.ipynb #643b1cc3
 _PER_SECOND = {
     r"frame": 0.0,
+    r"\bss\b": 1.0,  # As in ELAN's "ss.msec".
     r"\bms\b|ms$|msec|milli": 1e3,
     r"\b[uμ]s\b|usec|micro": 1e6,
     r"\bns\b|nsec|nano": 1e9,
@@ -138,9 +148,10 @@ def _unit(heading: Cell) -> float | None:
 
 
 def _rate(path: Path, start: Cell, end: Cell, fps: float | None) -> float | None:
+    """How many of the table's times make a second, if that is known. It is 0 for frames at no known rate."""
     units, columns = {_unit(start), _unit(end)}, f"its columns {quoted(start)} and {quoted(end)}"
-    if fps is None and 0 in units:
-        raise needs_fps(path, f"its column {quoted(start if _unit(start) == 0 else end)} counts frames")
+    if 0 in units:
+        return fps or 0
     if fps is None and len(units) > 1 and units != {None, 1}:
         raise LapError(path, f"{columns} differ in their unit", "Give --fps N, where N of it make a second.")
     stated = None if len(units) > 1 else units.pop()
@@ -149,46 +160,48 @@ def _rate(path: Path, start: Cell, end: Cell, fps: float | None) -> float | None
         raise LapError(path, f"{columns} hold times, not frames", remedy)
     return fps or stated
 
-# %% ../../nbs/lib/importing/00_tables.ipynb #b5c78ddb
-def _check_one_video(found: Annotations) -> None:
-    spans = [(number(step["start"]), number(step["end"])) for step in found.steps]
-    spans = sorted((start, end) for start, end in spans if start <= end)
-    overlaps = sum(later[0] < (start + end) / 2 for (start, end), later in pairwise(spans))
-    if overlaps > len(spans) / 4:
-        remedy = f"Name its column with --columns video=NAME, or give video={FILE} if it is one video."
-        raise LapError(found.file, "has no column for the video, and its steps overlap", remedy)
+
+def _in_seconds(place: str, step: dict[str, Cell], row: Mapping[str, Cell], rate: float | None) -> None:
+    if (
+        rate not in (None, *_PER_SECOND.values()) or rate == 0
+    ):  # They are frames, and the row may have their rate.
+        rate = stated_fps(place, row, rate or None)
+        if rate is None:
+            raise needs_fps(place, "counts frames")
+    step |= {side: from_frames(place, step[side], rate) for side in ("start", "end")}
+
+# %% ../../nbs/lib/importing/00_tables.ipynb #4b3f460f
+def _complete(path: Path, sheet: Sheet, columns: dict[str, list[int]], *, may_lack_video: bool) -> None:
+    header, *body = sheet.rows.values()
+    for place in sorted({*range(len(header))} - {place for places in columns.values() for place in places}):
+        values = {str(row[place]).casefold() for row in body if row[place:] and row != header} - {""}
+        if values and values <= SPLITS.keys():
+            columns.setdefault("split", [place])
+        elif "video" not in columns and not may_lack_video and len(values) > 1:
+            remedy = f"Give --columns video={header[place]}, or video={FILE} if the file is one video."
+            raise LapError(
+                path, f"has no column for the video, unless that is {quoted(header[place])}", remedy
+            )
 
 
 def _joined(cells: Sequence[Cell]) -> Cell:
     return cells[0] if len(cells) == 1 else " ".join(str(cell) for cell in cells if cell != "")
 
 
-def read_other_table(path: Path, chosen: Mapping[str, str], fps: float | None) -> Annotations | None:
-    """The steps of a CSV, TSV or xlsx file, or None if it holds no table."""
-    is_one_video = chosen.get("video") == FILE
-    chosen = {column: choice for column, choice in chosen.items() if (column, choice) != ("video", FILE)}
-    is_numbered = chosen and all(re.fullmatch(r"[1-9]\d{0,3}(\+[1-9]\d{0,3})*", c) for c in chosen.values())
-    sheet = (
-        _numbered_sheet(path, chosen)
-        if is_numbered
-        else read_sheet(path, lambda row: _is_header(row, chosen))
-    )
-    if sheet is None:
-        if error := _no_such_columns(path, chosen):
-            raise error
-        return None
-    header = next(iter(sheet.rows.values()))
-    form, columns = _form(header)[0], _columns(path, header, chosen)
-    if is_one_video:
-        columns.pop("video", None)
-    rate = _rate(path, header[columns["start"][0]], header[columns["end"][0]], fps)
-    used = ", ".join(f"{c}={'+'.join(str(header[i]) for i in places)}" for c, places in columns.items())
-    found = Annotations(path, f"{form} ({used})", {"columns", "fps"}, sheet.separator, has_unit=bool(rate))
-    found.is_one_video = "video" not in columns
-    keys, slips, events = [*map(_key, header)], list[Problem](), BorisEvents(found, chosen)
-    for line, cells in body_rows(path, sheet, slips):
-        place, row = f"{path}, row {line}", [*cells, *[""] * len(header)]
-        step = {"video": path.stem} | {c: _joined([row[i] for i in places]) for c, places in columns.items()}
+def _add_rows(
+    found: Annotations,
+    sheet: Sheet,
+    columns: Mapping[str, list[int]],
+    rate: float | None,
+    chosen: Mapping[str, str],
+) -> None:
+    header, slips, events = next(iter(sheet.rows.values())), list[Problem](), BorisEvents(found, chosen)
+    keys, form = [*map(_key, header)], _form(header)[0]
+    for line, cells in body_rows(found.file, sheet, slips):
+        place, row = f"{found.file}, row {line}", [*cells, *[""] * len(header)]
+        step = {"video": found.file.stem} | {
+            c: _joined([row[i] for i in places]) for c, places in columns.items()
+        }
         named = dict(zip(keys, row, strict=False))
         if form == "BORIS":
             events.add(place, step, named)
@@ -197,12 +210,38 @@ def read_other_table(path: Path, chosen: Mapping[str, str], fps: float | None) -
             step |= {key: named[key] for key in ("verb", "verbclass", "noun", "nounclass") if key in named}
         if PureWindowsPath(str(step["video"])).anchor:
             step["video"] = found.file_name(place, str(step["video"]))
-        found.add(place, **step | {end: from_frames(place, step[end], rate) for end in ("start", "end")})
+        _in_seconds(place, step, named, rate)
+        found.add(place, **step)
     if slips:
         raise LapError(slips[0].place, slips[0].cause, slips[0].remedy)
     events.check()
-    if found.is_one_video and not is_one_video:
-        _check_one_video(found)
+
+
+def read_other_table(path: Path, chosen: Mapping[str, str], fps: float | None) -> Annotations | None:
+    """The steps of a CSV, TSV or xlsx file, or None if it holds no table."""
+    is_one_video = chosen.get("video") == FILE
+    chosen = {column: choice for column, choice in chosen.items() if (column, choice) != ("video", FILE)}
+    is_numbered = chosen and all(re.fullmatch(r"[1-9]\d{0,3}(\+[1-9]\d{0,3})*", c) for c in chosen.values())
+    numbered = _numbered_sheet(path, chosen) if is_numbered else None
+    sheet = numbered[0] if numbered else read_sheet(path, lambda row: _is_header(row, chosen))
+    if sheet is None:
+        if error := _no_such_columns(path, chosen):
+            raise error
+        return None
+    header = next(iter(sheet.rows.values()))
+    columns = _columns(path, header, chosen)
+    _complete(path, sheet, columns, may_lack_video=is_one_video or bool(numbered))
+    start, end = numbered[1:] if numbered else (header[columns[side][0]] for side in ("start", "end"))
+    rate = _rate(path, start, end, fps)
+    if is_one_video:
+        columns.pop("video", None)
+    if rate not in (None, 1) and "duration" not in chosen:
+        columns.pop("duration", None)
+    used = ", ".join(f"{c}={'+'.join(str(header[i]) for i in places)}" for c, places in columns.items())
+    found = Annotations(path, f"{_form(header)[0]} ({used})", {"columns", "fps"}, sheet.separator)
+    found.has_unit, found.has_frame_rate = rate is not None, bool(_find("fps|frame rate", header))
+    found.is_one_video = "video" not in columns
+    _add_rows(found, sheet, columns, rate, chosen)
     return found
 
 # %% ../../nbs/lib/importing/00_tables.ipynb #57471106

@@ -33,7 +33,7 @@ from .formats import MAPPING, read_database, read_elan, read_frame_labels, read_
 from .official_splits import add_splits
 from .tables import name_classes, read_other_table
 
-# %% ../../nbs/lib/importing/02_writing.ipynb #c4216e5c
+# %% ../../nbs/lib/importing/02_writing.ipynb #44ab2c62
 _KINDS = ((".eaf",), (".json",), (".xml",), (".csv", ".tsv", ".xlsx"), (".txt",))
 _MAX_MEGABYTES = 200
 _FROM_PYTHON = (
@@ -52,7 +52,7 @@ def _files(source: Path, left_out: Counter[str]) -> list[Path]:
         path
         for path in sorted(place.rglob("*"))
         if not any(
-            part.startswith((".", "~$", "__MACOSX")) or part in ("splits", MAPPING)
+            part.startswith((".", "~$", "__MACOSX")) or part.lower() in ("split", "splits", MAPPING)
             for part in path.relative_to(place).parts
         )
     ]
@@ -142,11 +142,12 @@ def _keep_steps(parts: Sequence[Annotations], options: _Options) -> None:
             else:
                 found.steps.append(step)
 
-# %% ../../nbs/lib/importing/02_writing.ipynb #e4aa0007
+# %% ../../nbs/lib/importing/02_writing.ipynb #a18574f0
 def _check_unit(parts: Sequence[Annotations]) -> None:
     spans = [(step["start"], step["end"]) for found in parts if not found.has_unit for step in found.steps]
     are_whole = spans and all(re.fullmatch(r"\d+([.,]0+)?", str(time)) for span in spans for time in span)
-    if are_whole and (usual := median(number(end) - number(start) for start, end in spans)) >= 30:
+    longest = 0 if any(found.has_frame_rate for found in parts) else 30
+    if are_whole and (usual := median(number(end) - number(start) for start, end in spans)) >= longest:
         cause = f"its times are whole numbers with no unit, and a step usually lasts {usual:g} of them"
         remedy = "Give --fps 1 if they are seconds, --fps 1000 for milliseconds, or else the frames a second."
         raise LapError(next(found.file for found in parts if not found.has_unit), cause, remedy)

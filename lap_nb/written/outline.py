@@ -41,10 +41,10 @@ def role_of(heading: str) -> Role:
             return role
     return "name"
 
-# %% ../../nbs/lib/written/00_outline.ipynb #ca5b91aa
+# %% ../../nbs/lib/written/00_outline.ipynb #3a5261ce
 _COMMENT = re.compile(r"<!--(?:(?!<!--).)*?-->", re.DOTALL)
 _TAG = re.compile(
-    r"</?(img|br|p|div|span|a|b|i|u|em|strong|sub|sup|center|figure|video)\b[^<>\n]*>|\{\{[<%].*?[>%]\}\}"
+    r"</?(img|br|p|div|span|a|b|i|u|em|strong|sub|sup|center|figure|video)\b[^<>\n]*>|\{\{[<%][^{}\n]*[>%]\}\}"
 )
 _NUMBER = re.compile(
     r"(?P<indent>\s*)(?:[#*+•-]+ +)?(?P<bold>\*\*)?step *(?P<n>\d{1,4})(?!\d) *[.:)–—-]? *"
@@ -101,7 +101,7 @@ def _as_markdown(text: str) -> list[tuple[int, str]]:
             lines.append((number, line))
     return lines
 
-# %% ../../nbs/lib/written/00_outline.ipynb #f39dd25c
+# %% ../../nbs/lib/written/00_outline.ipynb #92cc538c
 LABEL = 7  # The level of a heading that has no "#": below all six of Markdown's.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("code")
 
@@ -131,12 +131,12 @@ def _holds_steps(item: SyntaxTreeNode) -> bool:
     return not item.info.isdigit() and any(part.type == "ordered_list" for part in item.children)
 
 
-def _item(item: SyntaxTreeNode, line: int, origins: list[int]) -> Iterator[Block]:
+def _item(item: SyntaxTreeNode, line: int, origins: list[int], is_heading: bool) -> Iterator[Block]:
     typed = " ".join(" ".join(_plain(part) for part in item.children[:1]).split())
     text = re.sub(r"^(\[[ xX]?\]|[☐☑☒])\s*", "", typed)
     inner, number = list(_blocks(item.children[1:], origins)), int(item.info) if item.info.isdigit() else None
     is_named = number is None and role_of(text.rstrip(":")) not in ("name", "part")
-    if inner and (is_named or all(map(_holds_steps, item.siblings))):
+    if inner and (is_named or is_heading):
         yield Block("heading", text, line, LABEL)
         yield from inner
     elif inner and (not text or text.endswith((":", "："))):
@@ -146,12 +146,13 @@ def _item(item: SyntaxTreeNode, line: int, origins: list[int]) -> Iterator[Block
 
 
 def _blocks(nodes: list[SyntaxTreeNode], origins: list[int]) -> Iterator[Block]:
+    are_headings = all(map(_holds_steps, nodes))
     for node in nodes:
         line = origins[node.map[0]] if node.map else 0
         if node.type in ("bullet_list", "ordered_list", "blockquote"):
             yield from _blocks(node.children, origins)
         elif node.type == "list_item":
-            yield from _item(node, line, origins)
+            yield from _item(node, line, origins, are_headings)
         elif node.type == "heading":
             yield Block("heading", " ".join(_plain(node).split()), line, int(node.tag[1]))
         elif node.type == "paragraph" and (text := _plain(node).strip()):
@@ -186,7 +187,7 @@ def _with_titles(blocks: list[Block]) -> list[Block]:
             has_list = block.kind == "item"
     return blocks
 
-# %% ../../nbs/lib/written/00_outline.ipynb #56c10a44
+# %% ../../nbs/lib/written/00_outline.ipynb #aa601f66
 def _front_matter(text: str) -> tuple[list[Block], str]:
     """The title and the named lists in a text's front matter, and the text with blank lines in its place."""
     found = re.match(
@@ -212,6 +213,11 @@ def _front_matter(text: str) -> tuple[list[Block], str]:
     return blocks, "\n" * found[0].count("\n") + text[found.end() :]
 
 
+def _is_capitalised(text: str) -> bool:
+    words = re.findall(r"[^\W\d]{4,}", text)
+    return len(words) > 1 and sum(word[0].isupper() for word in words) > 0.7 * len(words)
+
+
 def _bare_lines(text: str) -> list[Block]:
     """The title and the one paragraph of a text that has no structure but its lines, or else nothing."""
     above, _, rest = text.strip().partition("\n")
@@ -222,8 +228,7 @@ def _bare_lines(text: str) -> list[Block]:
     has_labels = any(len(line.split()) < 4 and role_of(line) in ("needs", "steps") for line in lines)
     if not all(lines) or has_markup or has_labels or marked > len(lines) / 3:
         return []
-    words = re.findall(r"[^\W\d]{4,}", above)
-    is_capitalised = len(words) > 1 and sum(word[0].isupper() for word in words) > 0.7 * len(words)
+    is_capitalised = _is_capitalised(above) and not _is_capitalised(" ".join(lines))
     stands_apart = rest.startswith("\n") or sum(line.endswith(STOPS) for line in lines) > len(lines) / 4
     line = text[: text.index(above)].count("\n") + 1
     if is_capitalised or (

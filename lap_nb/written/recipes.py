@@ -33,14 +33,17 @@ class Reading:
     def either(self, first: Choice, second: Choice) -> Choice:
         return second if self.is_second else first
 
-# %% ../../nbs/lib/written/01_recipes.ipynb #92df7fc3
-_STAGE = re.compile(
-    r"(?i)\b(prep\w*|set.?up|settings|clean.?up|assembly|before|after|step|additional)\b|[:!?]$"
-)
+# %% ../../nbs/lib/written/01_recipes.ipynb #dc9199ac
+_STAGE = re.compile(r"(?i)\b(prep\w*|set.?up|clean.?up|assembly|before|after|step)\b|^\w+ing$|[:!?]$")
+_COLLECTION = re.compile(r"(?i)([^s]s|book)\W*$")
 
 
 def _lists(sections: Sections) -> list[Section]:
     return [section for section in sections if section.is_list and section.may_be_steps]
+
+
+def _has_steps(sections: Sections) -> bool:
+    return bool(_lists(sections)) or sum(len(_lines(block)) for block in _paragraphs(sections)) > 1
 
 
 def _is_complete(sections: Sections) -> bool:
@@ -62,7 +65,7 @@ def _title(sections: Sections) -> Section | None:
     """The opening heading, if it stands over all the others."""
     first, *rest = sections
     peers = [section for section in _names(rest) if section.level <= first.level]
-    is_alone = not peers or (not first.is_list and rest[0] is peers[0])
+    is_alone = not peers or (not _has_steps([first]) and rest[0] is peers[0])
     return first if _names([first]) and is_alone else None
 
 
@@ -73,42 +76,37 @@ def _hint_at_stages(groups: Sequence[Sections]) -> bool:
             _STAGE.search(opening.heading.text) or _is_named(opening.heading.text, later)
         ):
             return True
-    firsts = [_lists(group)[0] for group in groups if not _is_complete(group)]
-    if len(firsts) < 3:
-        return False
-    may_be_things = not firsts[0].is_numbered and CLEARLY_LONGER * firsts[0].size < max(
-        s.size for s in firsts
-    )
-    return may_be_things or sum(section.is_numbered for section in firsts) == 1
+    return False
 
 
 def _is_named(heading: str, lists: Sections) -> bool:
     return any(heading.casefold() in item.text.casefold() for section in lists for item in section.blocks)
 
-# %% ../../nbs/lib/written/01_recipes.ipynb #d26cebbd
+# %% ../../nbs/lib/written/01_recipes.ipynb #fcd8f107
 def _tasks(sections: Sections, reading: Reading) -> list[Sections]:
     title = _title(sections)
-    names = [section for section in _names(sections) if section is not title]
-    level = min((section.level for section in names), default=0)
+    names = {*_names(sections)} - {title}
+    level = min((section.level for section in names if section), default=0)
     cuts = [place for place, section in enumerate(sections) if section.level == level and section in names]
     groups = [sections[start:end] for start, end in pairwise([*cuts, len(sections)])]
     filled = [group for group in groups if _lists(group) or _is_complete(group)]
+    if level < LABEL and (not filled or (level == 1 and not title)):  # Paragraphs too can make a task.
+        filled = [group for group in groups if _has_steps(group) or _is_complete(group)]
     if len(filled) < 2 or _lists(sections[: cuts[0]]) or _is_complete(sections[: cuts[0]]):
         return [sections]
     beside = [s for s in sections if s.opens and s.level <= level and s.role in ("steps", "part")]
-    if 0 < len(beside) < len(filled) or any(map(_runs_on, filled)):
+    if 0 < len(beside) < len(filled) or any(map(_runs_on, filled)) or not all(map(_has_steps, filled)):
         return [sections]
-    are_whole = all(_lists(group) or len(_paragraphs(group)) > 1 for group in filled)
-    if not are_whole or (len({*map(_is_complete, filled)}) > 1 and (title or level > 1)):
+    if len({*map(_is_complete, filled)}) > 1 and (title or level > 1):
         return [sections]
-    are_alike = len({any(section.role == "steps" for section in group) for group in filled}) == 1
     if title is None:
         return groups
-    are_headed = level < LABEL or title.level == LABEL or _is_complete(filled[0])
-    is_plain = title.level > 0 and are_headed and are_alike and not _hint_at_stages(filled)
-    return groups if is_plain else reading.either([sections], groups)
+    are_alike = len({any(section.role == "steps" for section in group) for group in filled}) == 1
+    is_collection = _COLLECTION.search(title.heading.text) and (level < LABEL or title.level == LABEL)
+    is_plain = title.level > 0 and are_alike and (is_collection or _is_complete(filled[0]))
+    return groups if is_plain and not _hint_at_stages(filled) else reading.either([sections], groups)
 
-# %% ../../nbs/lib/written/01_recipes.ipynb #0655cde5
+# %% ../../nbs/lib/written/01_recipes.ipynb #7ef66b9e
 def _method(task: Sections) -> list[Section]:
     """The sections under the outermost headings that name the steps, up to any recipe within the recipe."""
     level = min((section.level for section in task if section.opens and section.role == "steps"), default=0)
@@ -120,8 +118,10 @@ def _method(task: Sections) -> list[Section]:
             )
         if is_within:
             method.append(section)
-    for place, (needs, steps) in enumerate(pairwise(method)):
-        if needs.role == "needs" and role_of(steps.heading.text) == "steps" and _lists(method[:place]):
+    has_begun = False
+    for place, (section, following) in enumerate(pairwise(method)):
+        has_begun |= section.is_list and section.may_be_steps
+        if has_begun and section.role == "needs" and role_of(following.heading.text) == "steps":
             return method[:place]
     return method
 
@@ -131,50 +131,63 @@ def _without_remarks(lists: Sections) -> list[Section]:
     return [section for section in lists if section.is_numbered or section.heading not in numbered]
 
 
+def _length(lists: Sections) -> float:
+    return sum(section.length for section in lists)
+
+
 def _count(lists: Sections) -> int:
     return sum(len(section.blocks) for section in lists)
 
-# %% ../../nbs/lib/written/01_recipes.ipynb #659b0688
-def _bullets(task: Sections, lists: Sections, reading: Reading) -> list[Section]:
-    things = [item for section in task if section.is_inventory for item in section.blocks]
+# %% ../../nbs/lib/written/01_recipes.ipynb #86a999be
+def _parts(task: Sections, lists: Sections) -> list[list[Section]]:
     level = min(
         (section.level for section in task[1:] if section.opens and section.role != "aside"), default=LABEL
     )
-    parts: list[list[Section]] = [[]]
+    parts, wanted, has_things = [list[Section]()], {*lists}, any(section.is_inventory for section in task)
     for section in task:
-        if section.level <= level and section.role != "part" and (section.opens or not things):
+        is_new = section.opens or (section.is_list and not (has_things or section.is_numbered))
+        if is_new and section.level <= level and section.role != "part" and not _runs_on([section]):
             parts.append([])
-        if section in lists:
+        if section in wanted:
             parts[-1].append(section)
-    longest = max(parts, key=lambda part: sum(section.length for section in part))
-    last = next((part for part in parts[::-1] if part), longest)
-    are_remarks = (
-        things
-        and last is not longest
-        and level < LABEL
-        and mentioned(things, last) <= mentioned(things, longest)
+    return [part for part in parts if part] or [[]]
+
+
+def _unnamed_lists(task: Sections, lists: Sections, reading: Reading) -> list[Section]:
+    things = [item for section in task if section.is_inventory for item in section.blocks]
+    places = [place for place, section in enumerate(lists) if section.is_numbered]
+    if not places:
+        *parts, last = _parts(task, lists)
+        longest = max([*parts, last], key=_length)
+        are_remarks = things and last is not longest and mentioned(things, last) <= mentioned(things, longest)
+        return reading.either(
+            longest, [*lists[: -len(last)]] if are_remarks and last[0].level < LABEL else [*lists]
+        )
+    stages, others = [*lists[places[0] : places[-1] + 1]], [*lists[: places[0]], *lists[places[-1] + 1 :]]
+    others += {*_lists(task)} - {*lists}
+    if _count(others) > 4 * _count(stages) or any(section.blocks[0].is_task for section in others):
+        return reading.either(_lists(task), stages)
+    first, *rest = _parts(task, stages)
+    may_be_remarks = (
+        len(rest) == 1 and rest[0][0].level < LABEL and mentioned(things, rest[0]) <= mentioned(things, first)
     )
-    return reading.either(longest, [section for section in lists if not (are_remarks and section in last)])
+    return reading.either(stages, first) if may_be_remarks else stages
 
 
 def _step_lists(task: Sections, reading: Reading) -> list[Section]:
-    lists = _without_remarks(_lists(task))
-    numbered, method = [section for section in lists if section.is_numbered], _method(task)
-    if named := [section for section in lists if section in method]:
-        others = [
-            s
-            for s in numbered
-            if s.role != "steps" and (s.size > SHORT or lists.index(s) > lists.index(named[0]))
-        ]
-        first = [s for s in lists if s in named or (s in others and _runs_on([s]))]
-        return reading.either(first, [s for s in lists if s in named or s in others])
-    if not numbered:
-        return _bullets(task, lists, reading)
-    stages = lists[lists.index(numbered[0]) : lists.index(numbered[-1]) + 1]
-    others = [section for section in _lists(task) if not section.is_numbered and section not in stages]
-    if _count(others) > 4 * _count(stages) or any(section.blocks[0].is_task for section in others):
-        return reading.either(_lists(task), stages)
-    return stages
+    lists, method = _without_remarks(_lists(task)), {*_method(task)}
+    if not (named := [section for section in lists if section in method]):
+        return _unnamed_lists(task, lists, reading)
+    sure = method | {section for section in lists if _runs_on([section])}
+    begins, length = named[0].blocks[0].line, _length(named)
+    maybe = {
+        section
+        for section in lists
+        if section.role != "steps"
+        and (section.size > SHORT or section.blocks[0].line > begins)
+        and (section.is_numbered or (section.length >= 0.8 * length and not named[0].is_numbered))
+    }
+    return reading.either([s for s in lists if s in sure], [s for s in lists if s in sure or s in maybe])
 
 # %% ../../nbs/lib/written/01_recipes.ipynb #4b75d406
 def _paragraphs(task: Sections) -> list[Block]:

@@ -80,7 +80,7 @@ def _cut(blocks: Sequence[Block]) -> list[Section]:
             last.blocks.append(block)
     return sections if sections[0].blocks else sections[1:]
 
-# %% ../../nbs/lib/written/03_sections.ipynb #f2a85332
+# %% ../../nbs/lib/written/03_sections.ipynb #f12531e1
 SHORT, CLEARLY_LONGER = 35, 1.7  # Letters, and a ratio of sizes.
 
 
@@ -89,13 +89,12 @@ def _stems(text: str) -> list[str]:
     return [word[:2] if east_asian_width(word[0]) == "W" else word[: 3 + (len(word) > 4)] for word in words]
 
 
-def mentioned(things: Sequence[Block], sections: Sequence[Section]) -> set[Block]:
-    """Those of `things` that come up in `sections`."""
+def mentioned(things: Sequence[Block], sections: Sequence[Section], share: float = 0) -> set[Block]:
+    """Those of `things` that come up in `sections` with more than `share` of their words."""
     text = " ".join(block.text for section in sections for block in section.blocks).casefold()
+    stems = {thing: [stem for stem in _stems(thing.text) if len(stem.encode()) > 2] for thing in things}
     return {
-        thing
-        for thing in things
-        if any(len(stem.encode()) > 2 and stem in text for stem in _stems(thing.text))
+        thing for thing in things if sum(stem in text for stem in stems[thing]) > share * len(stems[thing])
     }
 
 
@@ -123,8 +122,11 @@ def _is_inventory(section: Section, earlier: Sequence[Section], later: Sequence[
         later = [other for other in later if other.is_numbered and other.heading != section.heading]
         if any(other.is_list for other in earlier):
             return False
-    amounts = sum(item.text[0].isnumeric() or is_fact(item.text) for item in items)
-    if amounts >= 0.4 * len(items) and (later or not section.is_numbered):
+    amounts = sum(
+        item.text[0].isnumeric() or (is_fact(item.text) and not section.is_numbered) for item in items
+    )
+    has_company = later or (not section.is_numbered and any(other.may_be_steps for other in earlier))
+    if has_company and 2 * amounts > len(items):
         return True
     if _repeats_things(section, earlier) and any(
         other.is_list and other.length > section.length for other in later
@@ -135,7 +137,7 @@ def _is_inventory(section: Section, earlier: Sequence[Section], later: Sequence[
     return (
         section.size <= SHORT
         and bool(longer)
-        and (amounts > 0 or 2 * len(mentioned(items, longer)) > len(items))
+        and (amounts > 0 or 2 * len(mentioned(items, longer, 0.5)) > len(items))
     )
 
 
@@ -152,4 +154,8 @@ def sections_of(text: str) -> list[Section]:
         is_labelled = section.opens and section.is_numbered and role_of(section.heading.text) != "needs"
         if section.role == "needs" and not section.is_inventory and (is_unheaded or is_labelled):
             section.role = "name"
+        # A warning may interrupt the steps, whose numbers then run on.
+        before = next((other for other in earlier[::-1] if other.is_numbered), None)
+        if section.is_numbered and before and section.blocks[0].number == (before.blocks[-1].number or 0) + 1:
+            section.role, section.is_inventory = before.role, before.is_inventory
     return sections
