@@ -138,12 +138,15 @@ def switch_runs_on_a_failure(lab):
 
 def search_and_override(lab):
     page, plans = lab.page, lab.page.locator(".lap-plans-panel")
+    page.locator(".lap-failures input").uncheck()
+    page.locator(".lap-previous").click()
+    expect(page.locator(".lap-window option:checked")).to_contain_text(" 6. ")
     expect(page.locator(".lap-goal option")).to_have_count(410)
-    page.locator(".lap-goal_search input").press_sequentially("slice")
+    page.locator(".lap-goal_search input").press_sequentially("spread")
     expect(page.locator(".lap-goal option")).to_have_count(3)
-    page.locator(".lap-goal option", has_text="slice bread").click()
+    page.locator(".lap-goal option", has_text="spread jam").click()
     expect(plans).to_contain_text("The best plan has changed at step")
-    expect(plans.locator("tr").nth(3).locator("td").last).to_contain_text("slice bread" + AWKWARD)
+    expect(plans.locator("tr").nth(3).locator("td").last).to_contain_text("spread jam" + AWKWARD)
     page.locator(".lap-sampler select").select_option(label="DDIM")
     expect(page.locator(".lap-denoising-panel")).to_contain_text("pass 10 of 10")
     assert page.locator(".lap-panel b, .lap-panel mjx-container, .lap-panel .lap-error").count() == 0
@@ -152,7 +155,6 @@ def search_and_override(lab):
 
 def ask_other_questions(lab):
     page, plans = lab.page, lab.page.locator(".lap-plans-panel")
-    page.locator(".lap-failures input").uncheck()
     page.locator(".lap-run select").select_option(index=4)
     expect(page.locator(".lap-graph-panel svg")).to_be_visible()
     page.wait_for_function("[...document.querySelectorAll('.lap-panel img')].filter(i => i.naturalWidth)[5]")

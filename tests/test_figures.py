@@ -55,7 +55,7 @@ def drawn(tiny, tmp_path_factory):
 
 def test_the_index_lists_every_file_and_no_other(drawn):
     linked = set(re.findall(r"\]\(([\w-]+\.\w+)\)", (drawn / "README.md").read_text(encoding="utf-8")))
-    assert linked == {file.name for file in drawn.glob("*-*")}
+    assert linked == {file.name for file in drawn.glob("[!.]*-*")}
     assert {f"custom-labels.{kind}" for kind in ("pdf", "png", "csv", "md", "tex")} <= linked
 
 

@@ -145,7 +145,7 @@ def test_all_three_parts_swap_and_with_versions_an_edit_rebuilds_only_its_own_st
     assert run.metrics["options"]["hidden"] == 24 and "decoder" not in run.metrics["options"]
     assert lap_nb.plan(run, *glimpses(tiny, tmp_path), **parts).plans[0].ids == run.predictions[0]["plan"]
     assert "name your class" in WhatIf(Footage(run)).limits["override"]
-    assert [*WhatIf(Footage(run), **parts).outcome(Question(0, overrides=(4, None))).plans][0][0] == 4
+    assert [*WhatIf(Footage(run), **parts).outcome(Question(0, overrides=(2, 6))).plans][0][::2] == (2, 6)
     assert built()[1] == [1, 1, 1, 0] and mine.with_suffix(".log").read_text() == "recogniser\n"
     mine.write_text(versioned.replace("-1.0 *", "+1.0 *"))
     run, counts = built()

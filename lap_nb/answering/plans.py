@@ -148,7 +148,7 @@ def _with_plans(
     graph = None if task is None else adviser.graph(task, plans[0].ids)
     return replace(answer, plans=plans, task=task, tasks=tasks, graph=graph)
 
-# %% ../../nbs/lib/answering/02_plans.ipynb #92746952
+# %% ../../nbs/lib/answering/02_plans.ipynb #73129853
 def _plan(adviser: Adviser, given: Given, horizon: int | None, task: str | None, top: int) -> Plans:
     named = [-1 if action is None else action for action in given.named]
     if -1 in given.named:
@@ -162,14 +162,13 @@ def _plan(adviser: Adviser, given: Given, horizon: int | None, task: str | None,
         return ask_between(adviser.method, start, goal, length, tasks, labels=(start + goal).names[None])
 
     verdict = judge(ask, adviser.tasks, named, horizon, task)
-    answer = _bare(adviser, verdict.steps, given.notes + verdict.notes)
+    answer, prediction = _bare(adviser, verdict.steps, given.notes + verdict.notes), verdict.prediction
+    if captions := prediction.captions or adviser.method.captions_for(add(*given.clips)):
+        answer = replace(answer, captions=captions.texts)  # They may show why there is no plan.
     if not verdict.plans:
         return answer
-    prediction = verdict.prediction
-    answer = _with_plans(answer, adviser, prediction, verdict.plans, top)
-    captions = prediction.captions or adviser.method.captions_for(add(*given.clips))
     lengths = prediction.lengths[0] if prediction.lengths and horizon is None else {}
-    return replace(answer, captions=captions.texts if captions else [[], []], lengths=lengths)
+    return replace(_with_plans(answer, adviser, prediction, verdict.plans, top), lengths=lengths)
 
 # %% ../../nbs/lib/answering/02_plans.ipynb #bc1e583d
 def plan(

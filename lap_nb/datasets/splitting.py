@@ -79,7 +79,7 @@ def _column_problems(
         remedy = "The split column is followed. Delete it to keep each group together."
         yield Problem(table, numbers[b], cause, remedy, is_error=False)
 
-# %% ../../nbs/lib/datasets/15_splitting.ipynb #8eabb435
+# %% ../../nbs/lib/datasets/15_splitting.ipynb #6226f3dd
 def _seeded(table: Path, names: Collection[str], seed: int, problems: list[Problem]) -> dict[str, Split]:
     splits = {name: seeded_split(name, seed) for name in names}
     order = sorted(splits, key=lambda name: (_place(name, seed), name))
@@ -112,7 +112,7 @@ def split_videos(
     else:
         seeded = _seeded(table, {families[name] or name for name in tasks}, settings.split_seed, problems)
         chosen = {name: seeded[families[name] or name] for name in tasks}
-        remedy = "Supply the missing files, or add a split column. It takes two different videos or groups."
+        remedy = "Supply the missing files. It takes two groups or videos, and identical files count as one."
     splits = {name: chosen[name] for name in usable}
     problems += _column_problems(
         table, rows, {name: split for name, split in splits.items() if split}, contents
