@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from tiny import write_dataset
 
+import lap_nb
 from lap_nb import LapError
 from lap_nb.core.device import CPU
 from lap_nb.core.files import write_json, write_text
@@ -87,3 +88,10 @@ def test_a_setting_takes_effect_or_is_refused(root, kind, monkeypatch):
 def test_a_horizon_is_refused_where_the_length_is_open(root):
     with pytest.raises(LapError, match="'horizon': would do nothing"):
         shown(dataset="custom", data=root / "labels", question="length", horizon=4)
+
+
+def test_a_method_that_looks_at_nothing_says_what_it_ignores(root, tmp_path, capsys):
+    given = {"data": root / "features", "method": "lookup", "observation": "pdpp"}
+    run = lap_nb.run(dataset="custom", out=tmp_path, **given)
+    assert "ignores observation" in capsys.readouterr().err
+    assert run.metrics["settings"]["observation"] == "kepp"

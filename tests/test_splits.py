@@ -10,6 +10,7 @@ import pytest
 from tiny import write_dataset
 
 import lap_nb
+from lap_nb.core.files import write_json, write_text
 from lap_nb.explorer.footage import Footage
 
 
@@ -75,3 +76,21 @@ def test_the_changelog_gives_the_split_of_earlier_releases(folder, monkeypatch):
         [["v01", "v09", "v22"], ["v12", "v13", "v14", "v15", "v16"]],
     )  # As 0.2.1 divides this folder.
     assert [[name for name in found if found[name] == split] for split in ("val", "test")] == released
+
+
+def test_a_missing_file_moves_no_video_between_a_benchmarks_folds(tmp_path):
+    names = [f"cpr_{number:04}" for number in range(12)]
+    write_json(tmp_path / "train70.json", names[:9])
+    write_json(tmp_path / "test30.json", names[9:])
+    (tmp_path / "features").mkdir()
+    for name in names:
+        write_text(tmp_path / f"csvs/{name}.csv", "CHECK PULSE,2,9\n")
+        np.save(tmp_path / f"features/{name}.npy", np.ones((10, 4)))
+
+    def folds():
+        return {video.name: video.split for video in lap_nb.load_dataset("niv", tmp_path, folds=3).videos}
+
+    before = folds()
+    for name in names[:4]:
+        (tmp_path / f"features/{name}.npy").unlink()
+        assert folds().items() < before.items()

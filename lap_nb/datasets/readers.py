@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['read_benchmark']
 
-# %% ../../nbs/lib/datasets/10_readers.ipynb #eabfd93a
+# %% ../../nbs/lib/datasets/10_readers.ipynb #87dc9c31
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -92,7 +92,7 @@ def _account(
         notes["steps_past_the_end"] = late
     return replace(dataset, videos=tuple(kept), notes=notes)
 
-# %% ../../nbs/lib/datasets/10_readers.ipynb #2fbbd8fa
+# %% ../../nbs/lib/datasets/10_readers.ipynb #3b504356
 def read_benchmark(
     name: str,
     folder: Path | str,
@@ -106,6 +106,7 @@ def read_benchmark(
     feature_layout: FeatureLayout = "time-first",
     check_rate: bool = True,
     fold: int | None = None,
+    divide: Callable[[Dataset], Dataset] = lambda dataset: dataset,
 ) -> Dataset:
     """Benchmark `name` from `folder`, cut down to the videos that have labels and, if any do, pictures."""
     benchmark = BENCHMARKS[name]
@@ -151,7 +152,10 @@ def read_benchmark(
     notes = {"split": [path.name for path in layout.split_files], "media": kind, **dataset.notes}
     notes |= rate_notes(found.extents) | ({"split_note": layout.note} if layout.note else {})
     dataset = replace(dataset, videos=videos, notes=notes, features_by_fold=features_by_fold)
-    dataset = _account(dataset, layout, problems, found.seconds)
+    if per_second:
+        dataset = divide(_account(dataset, layout, problems, found.seconds))
+    else:
+        dataset = _account(divide(dataset), layout, problems, found.seconds)
     if layout.note:
         say(f"{name}: {layout.note}")
     if "labels" in notes:

@@ -22,7 +22,7 @@ from ..problem.dataset import Dataset, fold_split
 from ..problem.settings import FRAME_SETTINGS, CommonSettings
 from ..written.procedures import dataset_procedures, task_names, with_unfilmed
 
-# %% ../../nbs/lib/datasets/12_registry.ipynb #9fb7c508
+# %% ../../nbs/lib/datasets/12_registry.ipynb #cba4b842
 @dataclass(frozen=True)
 class Source:
     """How to `read` a dataset, the `defaults` that suit it, and what is known of it before it is read."""
@@ -73,8 +73,10 @@ def _benchmark(settings: CommonSettings) -> Dataset:
         cause = f"cannot be {settings.folds}, as {settings.dataset} has its own {published}"
         raise LapError("setting 'folds'", cause, "Leave it out, and choose one with fold=K.")
     names = {"vocabulary", "split_file", "per_second", "features", "media", "fold", *_FEATURE_SETTINGS}
-    dataset = read_benchmark(settings.dataset, folder, **settings.model_dump(include=names))
-    return dataset if published else _in_fold(dataset, settings)
+    options = settings.model_dump(include=names)
+    if not published:
+        options["divide"] = partial(_in_fold, settings=settings)
+    return read_benchmark(settings.dataset, folder, **options)
 
 
 DATASETS = {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_config', 'all_settings', 'ignored_options', 'resolve_settings', 'upgraded_settings', 'stored_settings']
 
-# %% ../../nbs/lib/runs/01_presets.ipynb #e068eca1
+# %% ../../nbs/lib/runs/01_presets.ipynb #709d1b84
 import re
 import tomllib
 from collections.abc import Collection, Mapping
@@ -21,7 +21,7 @@ from ..datasets.registry import DATASETS
 from ..lap.captioner.base import Captioner
 from ..problem.parts import used_options
 from ..problem.questions import abilities_needed, shows_truth
-from ..problem.settings import CommonSettings, Options
+from ..problem.settings import FRAME_SETTINGS, CommonSettings, Options
 from lap_nb.runs.catalogue import (
     PARTS,
     Settings,
@@ -112,7 +112,7 @@ def _check_question(settings: Settings) -> None:
     if settings.horizon < 2 and settings.question != "next":
         raise LapError("setting 'horizon'", "cannot be 1, as a plan has a start and a goal", "Use 2 or more.")
 
-# %% ../../nbs/lib/runs/01_presets.ipynb #55109ce0
+# %% ../../nbs/lib/runs/01_presets.ipynb #a5932557
 def all_settings(
     given: Mapping[str, Any], config: str | Path | None = None, *, tolerated: Collection[str] = ()
 ) -> Settings:
@@ -160,9 +160,11 @@ def all_settings(
 
 def ignored_options(settings: Settings, given: Collection[str]) -> list[str]:
     """The names among `given` that neither the method nor its parts read."""
-    common = CommonSettings.model_fields.keys() - (
-        {"unseen_videos"} if settings.unseen_fold is None else set()
-    )
+    common = {*CommonSettings.model_fields}
+    if settings.unseen_fold is None:
+        common -= {"unseen_videos"}
+    if shows_truth(settings):
+        common -= {*FRAME_SETTINGS, "observation"}
     return sorted({*given} - common - used_options(settings))
 
 

@@ -101,7 +101,7 @@ def _as_markdown(text: str) -> list[tuple[int, str]]:
             lines.append((number, line))
     return lines
 
-# %% ../../nbs/lib/written/00_outline.ipynb #92cc538c
+# %% ../../nbs/lib/written/00_outline.ipynb #b95d9be6
 LABEL = 7  # The level of a heading that has no "#": below all six of Markdown's.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("code")
 
@@ -115,7 +115,7 @@ class Block:
     line: int
     number: int | None = None
     details: int = 0
-    is_task: bool = False  # Whether it has a check box.
+    has_box: bool = False  # To be ticked off.
 
 
 def _plain(node: SyntaxTreeNode) -> str:
@@ -142,7 +142,7 @@ def _item(item: SyntaxTreeNode, line: int, origins: list[int], is_heading: bool)
     elif inner and (not text or text.endswith((":", "："))):
         yield Block("item", f"{text} {'; '.join(block.text for block in inner)}".strip(), line, number)
     elif text:
-        yield Block("item", text, line, number, len(inner), is_task=text != typed)
+        yield Block("item", text, line, number, len(inner), has_box=text != typed)
 
 
 def _blocks(nodes: list[SyntaxTreeNode], origins: list[int]) -> Iterator[Block]:
@@ -187,7 +187,7 @@ def _with_titles(blocks: list[Block]) -> list[Block]:
             has_list = block.kind == "item"
     return blocks
 
-# %% ../../nbs/lib/written/00_outline.ipynb #aa601f66
+# %% ../../nbs/lib/written/00_outline.ipynb #ed7cf562
 def _front_matter(text: str) -> tuple[list[Block], str]:
     """The title and the named lists in a text's front matter, and the text with blank lines in its place."""
     found = re.match(
@@ -241,7 +241,7 @@ def _bare_lines(text: str) -> list[Block]:
 def is_wrapped(line: str, following: str) -> bool:
     """Whether `line` was only broken for its length, and goes on in the `following` one."""
     goes_on = following[:1].islower() and not re.match(r"\w{1,3}[.)] ", following)
-    return 50 <= len(line) <= 120 and not line.endswith((*STOPS, ":")) and goes_on
+    return len(line) >= 50 and not line.endswith((*STOPS, ":")) and goes_on
 
 # %% ../../nbs/lib/written/00_outline.ipynb #3b5cc500
 def outline(text: str) -> list[Block]:
