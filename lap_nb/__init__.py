@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api.ipynb #cf8e7be7
+# %% ../nbs/api.ipynb #9acc42e5
 from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 _HOMES = {
     "run": "runs.runner",
+    "evaluate": "runs.evaluation",
     "open_run": "runs.run_folder",
     "Run": "runs.run_folder",
     "plan": "answering.plans",

@@ -180,5 +180,7 @@ def test_bad_options_write_nothing(write, tmp_path, options, message):
 def test_nll_minus_kl_is_what_pdpp_publishes():
     windows = make_windows(lap_nb.load_dataset("crosstask", CROSSTASK).split("test"), 6)
     guess = {"plan": [0] * 6, "probability": 1, "alternatives": []}
-    scores = distribution_scores([guess | {"truth": window.actions} for window in windows], actions=105)
+    scores = distribution_scores(
+        [guess | {"truth": window.actions} for window in windows], actions=105, draws=1500
+    )
     assert (scores["nll"] - scores["kl"]).mean() == pytest.approx(1.315, abs=0.001)

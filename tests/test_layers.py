@@ -92,7 +92,14 @@ def test_imports_follow_the_layers():
 
 def test_the_baselines_borrow_from_lap_alone():
     used = {name for m, source in MODULES.items() if ".baselines." in m for name in our_imports(m, source)}
-    assert {name.split(".")[1] for name in used} == {"core", "video", "problem", "lap", "baselines"}
+    assert {name.split(".")[1] for name in used} == {
+        "core",
+        "video",
+        "pretrained",
+        "problem",
+        "lap",
+        "baselines",
+    }
 
 
 def test_no_modules_import_each_other():

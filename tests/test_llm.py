@@ -15,10 +15,10 @@ from PIL import Image
 
 from lap_nb.authoring.describe import write_descriptions
 from lap_nb.authoring.graph_writer import EXAMPLE, write_graphs
-from lap_nb.authoring.llm import Llm, LocalModel, UnusableReply, open_llm
 from lap_nb.cli.main import main
 from lap_nb.core.cache import Cache
 from lap_nb.core.messages import LapError
+from lap_nb.pretrained.llm import Llm, LocalModel, UnusableReply, open_llm
 from lap_nb.problem.dataset import Action, Dataset, Step, Video
 from lap_nb.problem.descriptions import DESCRIPTIONS, GRAPHS, describe_actions
 from lap_nb.problem.graphs import load_graphs

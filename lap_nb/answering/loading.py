@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_method', 'seen_tasks', 'Adviser', 'open_adviser']
 
-# %% ../../nbs/lib/answering/00_loading.ipynb #b570994e
+# %% ../../nbs/lib/answering/00_loading.ipynb #881376e7
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,8 +14,8 @@ from typing import Any
 
 from ..core.cache import SEAL, verify
 from ..core.device import choose_hardware
-from ..core.fingerprints import class_digest, file_digest
-from ..core.messages import LapError, say, suggest
+from ..core.fingerprints import file_digest
+from ..core.messages import LapError, suggest
 from ..core.pretrained import model_identity
 from ..core.words import name_key
 from ..problem.dataset import Action, Written
@@ -26,28 +26,23 @@ from ..problem.tasks import Task, read_tasks
 from ..procedure.drawing import Graph, learned_graph
 from ..procedure.image_text import IMAGE_TEXT_MODEL
 from ..procedure.written import Untrained, written_graph
-from ..runs.catalogue import Settings, method_of, own_classes, who_answers
+from ..runs.catalogue import Settings, method_of, who_answers
+from ..runs.evaluation import check_model
 from ..runs.presets import resolve_settings, stored_settings
 from ..runs.run_folder import Run, open_run
 from ..written.procedures import SUFFIXES, read_written
 
-# %% ../../nbs/lib/answering/00_loading.ipynb #98433667
+# %% ../../nbs/lib/answering/00_loading.ipynb #6f7a503b
 def load_method(run: Run, device: str = "auto", top: int = 1, **classes: Any) -> Method:
     """The run's trained method, ready to rank at least `top` plans. `classes` are the user's own, by slot."""
-    settings = stored_settings(run.metrics, run.folder, classes)
-    if not (run.folder / "model" / SEAL).is_file():
-        remedy = "Copy the whole run folder. A class of your own that has `fit` needs `save` and `restore`."
-        raise LapError(run.folder / "model", "is missing or incomplete", remedy)
+    settings = stored_settings(run.metrics, run.folder, classes).for_training()
+    check_model(run, settings)
     here = {"cache": None, "device": device, "precision": "auto", "top_plans": max(top, settings.top_plans)}
     if "length" in method_of(settings).abilities(settings):  # Some of its plans may be sifted out.
         here["top_plans"] = max(top, settings.top_plans, KEPT)
     settings = settings.model_copy(update=here | {"short_videos": "drop"})  # Only scoring pads a plan.
     if run.metrics["observations"]["source"] != "videos":
         settings = settings.model_copy(update={"frame_encoder": ""})
-    for name, kind in own_classes(settings).items():
-        recorded = run.metrics["classes"][name]
-        if "source" in recorded and class_digest(kind) != recorded["code"]:
-            say(f"Warning: {kind.__name__} has changed since {run.folder} was trained.")
     descriptions = tuple(action["description"] for action in run.actions)
     return _load(
         run.folder.resolve() / "model", file_digest(run.folder / "model" / SEAL), settings, descriptions

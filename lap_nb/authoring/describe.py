@@ -6,17 +6,17 @@
 __all__ = ['MOST_WORDS', 'MOST_HOW_TO', 'ACTIONS_AT_ONCE', 'description_prompt', 'parse_descriptions', 'read_how_to',
            'write_descriptions']
 
-# %% ../../nbs/lib/authoring/02_describe.ipynb #8f7d4224
+# %% ../../nbs/lib/authoring/02_describe.ipynb #a48afae1
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from .llm import Llm, UnusableReply
 from ..core.files import check_output, read_text
 from ..core.messages import LapError, progress, say
 from ..core.words import words
+from ..pretrained.llm import Llm, UnusableReply
 from ..problem.dataset import Action, Dataset
 from ..problem.descriptions import DESCRIPTIONS, Entry, match_entries, too_alike
 

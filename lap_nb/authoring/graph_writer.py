@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXAMPLE', 'CONTENT', 'graph_prompt', 'parse_reply', 'example_frames', 'is_sound', 'write_graphs']
 
-# %% ../../nbs/lib/authoring/03_graph_writer.ipynb #c18b8555
+# %% ../../nbs/lib/authoring/03_graph_writer.ipynb #711ad052
 import json
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .endpoint import Frames
-from .llm import Llm, UnusableReply
 from ..core.files import check_output
 from ..core.messages import LapError, progress, say
+from ..pretrained.endpoint import Frames
+from ..pretrained.llm import Llm, UnusableReply
 from ..problem.dataset import Action, Dataset
 from ..problem.descriptions import GRAPHS, Entry, match_entries
 from ..problem.graphs import StateGraph, graph_problems, parse_graph

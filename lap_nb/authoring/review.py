@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['action_panel', 'GraphReview', 'review_graphs']
 
-# %% ../../nbs/lib/authoring/06_review.ipynb #95aa2cfd
+# %% ../../nbs/lib/authoring/06_review.ipynb #54d64cdd
 from collections.abc import Callable
 from functools import partial
 from html import escape
@@ -16,11 +16,11 @@ import ipywidgets as widgets
 from IPython.display import display
 
 from .drafts import ChangedMeanwhile, Drafts, Form
-from .endpoint import jpeg_address
 from .graph_writer import example_frames
 from .sheet import Sheet
 from ..core.messages import LapError, without_maths
 from ..datasets.registry import read_dataset
+from ..pretrained.endpoint import jpeg_address
 from ..problem.dataset import Dataset
 from ..problem.graphs import graphs_file
 from ..runs.presets import resolve_settings

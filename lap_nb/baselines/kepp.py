@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['CODE_WIDTH', 'CODE_SCALE', 'likeliest_walks', 'with_advice', 'KeppControls', 'Kepp']
 
-# %% ../../nbs/5_baselines/04_kepp.ipynb #7ba30915
+# %% ../../nbs/5_baselines/04_kepp.ipynb #fbd46498
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from .pdpp import PdppOptions
 from .state_method import check_vocabulary
 from ..core.device import generator
 from ..lap.controls import Inputs
+from ..lap.paper import lap_swaps
 from ..lap.planner.denoiser import SamplerOptions, Sampling
 from ..lap.planner.trained import fit_diffusion, load_diffusion
 from ..lap.variants import LapVisual, VisualControls, visual_pairs
@@ -46,7 +48,7 @@ def with_advice(pairs: Tensor, walks: Tensor, codes: Tensor) -> Tensor:
     advice = (2 * codes[walks[:, 0]] + codes[walks[:, 1]]) / 3
     return torch.cat([pairs, torch.stack([advice, advice.flip(1)], dim=1).flatten(2)], dim=2)
 
-# %% ../../nbs/5_baselines/04_kepp.ipynb #a8ff4497
+# %% ../../nbs/5_baselines/04_kepp.ipynb #920e633f
 class KeppControls(VisualControls):
     def inputs(self, case: Case) -> Inputs:
         kepp, pairs = self.load(), visual_pairs(*case.clips())
@@ -57,6 +59,7 @@ class KeppControls(VisualControls):
 class Kepp(LapVisual):
     """KEPP: diffusion with advice from a graph of the training plans."""
 
+    Options = PdppOptions
     Controls = KeppControls
 
     def check_data(self, data: TrainingData) -> None:
@@ -65,14 +68,17 @@ class Kepp(LapVisual):
 
     def departures(self, dataset: Dataset) -> list[str]:
         return [
-            *super().departures(dataset),
+            *lap_swaps(self, dataset, PdppOptions),
             "advice: random codes beside the features, not one-hot rows",
-            "planners: LAP's loss and schedule, where KEPP's second weighs the ends five times",
+            "advice: from the graph alone, where the released planner can also take an LLM's plans",
+            "checkpoint: the last, instead of the best on the test split",
         ]
 
     def name_ends(self, pairs: Tensor, known: Tensor | None = None) -> Tensor:
         """The first and last action (windows, 2) that the first planner sees in `pairs`."""
-        sampling = Sampling.of(self.settings).model_copy(update={"top_plans": 1, "beam_width": 4})
+        sampling = Sampling.of(self.settings).model_copy(
+            update={"top_plans": 1, "beam_width": 4, "draws": None}
+        )
         proposals = self.end_planner.propose(pairs[:, 0], pairs[:, 1], sampling, self.hardware, known)
         return proposals.plans[:, 0, [0, -1]]
 
@@ -81,19 +87,26 @@ class Kepp(LapVisual):
         return with_advice(pairs, walks, self.graph["codes"])
 
     def fit(self, data: TrainingData) -> None:
-        pairs, plans, actions = visual_pairs(*data.ends()), data.plans(), len(data.dataset.actions)
-        only_ends = plans[:, [0] * (plans.shape[1] - 1) + [-1]]
-        self.end_planner = fit_diffusion(data, pairs, visual=True, plans=only_ends)
+        plans, actions = data.plans(), len(data.dataset.actions)
+        only_ends = [0] * (plans.shape[1] - 1) + [-1]
+        self.end_planner = fit_diffusion(
+            data, lambda part: visual_pairs(*part.ends()), visual=True, rows=only_ends, middle_weight=0.0
+        )
         codes = torch.randn(actions, CODE_WIDTH, generator=generator(self.settings.seed, "codes"))
         self.graph = {
             "transitions": count_transitions(plans, actions),
             "codes": CODE_SCALE * codes * self.end_planner.standardise.deviation,
         }
-        inputs = [self.end_planner.folder.name, SamplerOptions.of(self.settings)]
-        guessed = cached_tensors(
-            data, "training ends", inputs, lambda: {"ends": self.name_ends(pairs)}, [type(self)]
-        )
-        self.diffusion = fit_diffusion(data, self.conditions(pairs, guessed["ends"]), visual=True)
+
+        def advised(part: TrainingData) -> Tensor:
+            pairs = visual_pairs(*part.ends())
+            inputs = [self.end_planner.folder.name, SamplerOptions.of(self.settings), pairs]
+            guessed = cached_tensors(
+                data, "training ends", inputs, lambda: {"ends": self.name_ends(pairs)}, [type(self)]
+            )
+            return self.conditions(pairs, guessed["ends"])
+
+        self.diffusion = fit_diffusion(data, advised, visual=True, end_weight=5.0)
 
     def save(self, folder: Path) -> None:
         super().save(folder)

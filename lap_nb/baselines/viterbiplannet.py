@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['marginals', 'ViterbiPlanNet', 'ViterbiPlanNetOptions', 'ViterbiPlanNetMethod']
 
-# %% ../../nbs/5_baselines/05_viterbiplannet.ipynb #6f597b1d
+# %% ../../nbs/5_baselines/05_viterbiplannet.ipynb #933fc42a
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +18,7 @@ from .schema import WIDTH, StateEncoder
 from .state_method import StateMethod, StateNetwork, state_schedule
 from ..core.training import Schedule
 from ..lap.variants import visual_pairs
+from ..problem.dataset import Dataset
 from ..problem.graphs import GraphOptions
 from ..problem.settings import Count, Rate
 from ..video.clips import Clips
@@ -38,13 +39,13 @@ def marginals(emissions: Tensor, chances: Tensor) -> Tensor:
             backward.insert(0, _shares((emission * backward[0]) @ chances.T))
         return _shares(torch.stack(forward, dim=1) * torch.stack(backward, dim=1))
 
-# %% ../../nbs/5_baselines/05_viterbiplannet.ipynb #a4872de1
+# %% ../../nbs/5_baselines/05_viterbiplannet.ipynb #68be2c83
 class ViterbiPlanNet(StateNetwork):
     """Emissions from two glimpses, trained through the transitions."""
 
-    def __init__(self, bank: Tensor, features: int, tasks: int, horizon: int) -> None:
+    def __init__(self, bank: Tensor, features: int, tasks: int, horizon: int, hidden: int = 1024) -> None:
         super().__init__(bank, features)
-        self.encoder = StateEncoder(bank, features, tasks)
+        self.encoder = StateEncoder(bank, features, tasks, hidden)
         self.emit = nn.Sequential(
             nn.TransformerEncoderLayer(WIDTH, 1, WIDTH, dropout=0.2, batch_first=True),
             nn.LayerNorm(WIDTH),
@@ -66,12 +67,12 @@ class ViterbiPlanNet(StateNetwork):
         found = marginals(self.emit(ends), self.transitions.exp())
         true_tasks = functional.one_hot(tasks, task_logits.shape[1]).float()
         return {
-            "plan": (found - functional.one_hot(plans, found.shape[2])).square().sum(2).mean(),
+            "plan": functional.mse_loss(found, functional.one_hot(plans, found.shape[2]).float()),
             "ends": self.encoder.end_loss(ends, sentences, plans),
             "task": functional.mse_loss(task_logits.float(), true_tasks),
         }
 
-# %% ../../nbs/5_baselines/05_viterbiplannet.ipynb #0acdb7c2
+# %% ../../nbs/5_baselines/05_viterbiplannet.ipynb #bf46ad70
 class ViterbiPlanNetOptions(GraphOptions):
     vpn_steps: Count | None = Field(None, description="ViterbiPlanNet's training steps.")
     vpn_batch: Count = Field(128, description="Windows in a batch.")
@@ -92,9 +93,13 @@ class ViterbiPlanNetMethod(StateMethod):
     Options = ViterbiPlanNetOptions
     network_class = ViterbiPlanNet
 
+    def departures(self, dataset: Dataset) -> list[str]:
+        return [*super().departures(dataset), "Viterbi layer: computed as forward-backward marginals"]
+
     def pairs(self, starts: Clips, goals: Clips) -> Tensor:
         return visual_pairs(starts, goals)
 
-    def recipe(self, windows: int) -> tuple[dict[str, Any], Schedule]:
+    def recipe(self, windows: int, features: int) -> tuple[dict[str, Any], Schedule]:
         given = self.options.vpn_steps, self.options.vpn_batch, self.options.vpn_lr
-        return {}, state_schedule(self.settings, windows, 40, *given)
+        sizes = {"hidden": 2 * features} if self.settings.preset == "paper" else {}
+        return sizes, state_schedule(self.settings, windows, 40, *given)

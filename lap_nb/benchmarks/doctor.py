@@ -120,7 +120,7 @@ def _trials() -> dict[str, dict[str, Any]]:
     paper = {"preset": "paper", "captioner_steps": _STEPS // 4, "planner_steps": _STEPS, **small}
     return trials | {"lap, paper preset": paper}
 
-# %% ../../nbs/lib/benchmarks/03_doctor.ipynb #bfd04da7
+# %% ../../nbs/lib/benchmarks/03_doctor.ipynb #5e2a2806
 Ranked = Mapping[tuple[int, ...], float]
 
 
@@ -133,7 +133,7 @@ def _plans(trained: Run, hardware: Hardware, cache: Path) -> list[Ranked]:
     settings = settings.model_copy(update={"cache": str(cache / str(hardware))})
     method = method_of(settings)(settings, hardware)
     restore_parts(method, trained.folder / "model", [action["description"] for action in trained.actions])
-    prediction, _ = ask(method, observer_for(settings, hardware), windows)
+    prediction, _ = ask(method, observer_for(settings, hardware), windows, settings)
     return [prediction.proposals.ranked(window) for window in range(len(windows))]
 
 

@@ -14,7 +14,7 @@ import lap_nb
 from .flags import add_command, add_reading, given_settings, split_pairs
 from ..core.messages import LapError, suggest
 
-# %% ../../nbs/lib/cli/03_preparing.ipynb #6d8d8c99
+# %% ../../nbs/lib/cli/03_preparing.ipynb #cff4f564
 def fetch(arguments: Namespace) -> None:
     from lap_nb.datasets.fetch import fetch_dataset
 
@@ -73,15 +73,15 @@ def score(arguments: Namespace) -> None:
     metrics = lap_nb.score(arguments.predictions, **options, **given_settings(arguments))
     windows, videos = metrics["windows"], metrics["videos"]
     of = f"of {videos:,} videos" if videos < windows else "(each resampled on its own for the intervals)"
-    print(f"{windows:,} windows {of}", *metric_lines(metrics), sep="\n")
+    print(f"{windows:,} windows {of}", *metric_lines(metrics), *metrics.get("caveats", []), sep="\n")
 
-# %% ../../nbs/lib/cli/03_preparing.ipynb #e2ba669f
+# %% ../../nbs/lib/cli/03_preparing.ipynb #d5506a44
 def _writing(arguments: Namespace, file_name: str) -> tuple[Any, Any, Path]:
     """The dataset, the language model and the file for `describe` or `graphs`."""
-    from lap_nb.authoring.llm import open_llm
     from lap_nb.core.cache import open_cache
     from lap_nb.core.device import choose_hardware
     from lap_nb.datasets.registry import DATASETS, read_dataset
+    from lap_nb.pretrained.llm import open_llm
     from lap_nb.runs.presets import resolve_settings
 
     chosen = resolve_settings(given_settings(arguments))

@@ -210,8 +210,18 @@ def _report(problems: Sequence[Problem], folder: Path | str) -> None:
     if len(problems) > 5:
         say(f"{command} lists {len(problems) - 5:,} more warnings.")
 
-# %% ../../nbs/lib/datasets/09_custom.ipynb #488e2de5
-READING = ("features", "media", "feature_rate", "feature_layout", "check_rate", "split_seed", "folds", "fold")
+# %% ../../nbs/lib/datasets/09_custom.ipynb #0d7e93a7
+READING = (
+    "features",
+    "media",
+    "feature_rate",
+    "feature_layout",
+    "check_rate",
+    "split_seed",
+    "folds",
+    "fold",
+    "train_videos",
+)
 
 
 def read_custom(folder: Path | str, **settings: Any) -> Dataset:

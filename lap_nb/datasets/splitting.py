@@ -79,7 +79,7 @@ def _column_problems(
         remedy = "The split column is followed. Delete it to keep each group together."
         yield Problem(table, numbers[b], cause, remedy, is_error=False)
 
-# %% ../../nbs/lib/datasets/15_splitting.ipynb #6226f3dd
+# %% ../../nbs/lib/datasets/15_splitting.ipynb #49f5c306
 def _seeded(table: Path, names: Collection[str], seed: int, problems: list[Problem]) -> dict[str, Split]:
     splits = {name: seeded_split(name, seed) for name in names}
     order = sorted(splits, key=lambda name: (_place(name, seed), name))
@@ -117,7 +117,7 @@ def split_videos(
     problems += _column_problems(
         table, rows, {name: split for name, split in splits.items() if split}, contents
     )
-    for needed in ("train", "test"):
+    for needed in ("test",) if settings.train_videos == 0 else ("train", "test"):
         if needed not in splits.values():
             problems.append(Problem(table, 0, f"has no usable {needed} video", remedy))
     return splits, families

@@ -6,7 +6,7 @@
 __all__ = ['STYLE', 'boxed', 'tag', 'error_panel', 'run_panel', 'action_labels', 'end_panel', 'done_panel', 'frames_panel',
            'captions_panel', 'plans_panel', 'denoising_panel']
 
-# %% ../../nbs/lib/explorer/02_panels.ipynb #6b444940
+# %% ../../nbs/lib/explorer/02_panels.ipynb #19406a20
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,9 +19,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..authoring.endpoint import jpeg_address
 from ..core.messages import LapError, first_line, without_maths
 from ..lap.matcher.matchers import Matcher
+from ..pretrained.endpoint import jpeg_address
 from ..runs.run_folder import Run
 
 # %% ../../nbs/lib/explorer/02_panels.ipynb #9103e01a

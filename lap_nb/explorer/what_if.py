@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ends', 'Overrides', 'open_controls', 'Question', 'Outcome', 'saved_outcome', 'saved_captions', 'WhatIf']
 
-# %% ../../nbs/lib/explorer/01_what_if.ipynb #198c959b
+# %% ../../nbs/lib/explorer/01_what_if.ipynb #e1ac0ed2
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
@@ -26,21 +26,22 @@ from ..problem.prediction import Captions, Prediction
 from ..problem.questions import LENGTHS, shows_truth
 from ..problem.task_plans import Lengths
 from ..problem.training_data import observe_ends
-from ..runs.catalogue import method_of, observer_for
+from ..runs.catalogue import method_of, observer_for, server_options
 from ..runs.presets import stored_settings
 from ..runs.run_folder import Run
 
-# %% ../../nbs/lib/explorer/01_what_if.ipynb #35d68ba8
+# %% ../../nbs/lib/explorer/01_what_if.ipynb #eb4fda63
 def open_controls(run: Run, device: str = "cpu", **classes: Any) -> Controls | str:
     """The controls of the run's method, or the reason why there are none. `classes` are the user's own."""
-    own = {name: kind for name, kind in classes.items() if name in run.metrics.get("classes", {})}
+    servers = [name for name in server_options() if run.metrics["settings"].get(name)]
+    needed = [*run.metrics.get("classes", {}), *servers]
+    own = {name: kind for name, kind in classes.items() if name in needed}
     try:
         settings = stored_settings(run.metrics, run.folder, own)
     except LapError:
-        missing = ", ".join(f"{name}=..." for name in run.metrics.get("classes") or ["method"])
-        return (
-            f"Only the saved plans can be shown, unless you name your class again: explore(run, {missing})."
-        )
+        missing = ", ".join(f"{name}=..." for name in needed or ["method"])
+        what = "its server" if servers else "your class"
+        return f"Only the saved plans can be shown, unless you name {what} again: explore(run, {missing})."
     if not (run.folder / "model" / SEAL).is_file():
         return "The run's model/ folder is missing, so only its saved plans can be shown."
     kind = method_of(settings)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score']
 
-# %% ../../nbs/lib/foreign/00_predictions.ipynb #e5fa83a4
+# %% ../../nbs/lib/foreign/00_predictions.ipynb #0650a6da
 import json
 import re
 from collections import Counter, defaultdict, deque
@@ -20,13 +20,14 @@ from ..datasets.registry import read_dataset
 from ..datasets.table import MAX_ACTIONS
 from ..problem.dataset import Action, Dataset
 from ..problem.questions import conditions_of, scored_videos, shows_truth, windows_of
-from ..problem.scoring import Record, summarise, window_record
+from ..problem.scoring import Record, add_distributions, summarise, window_record
+from ..problem.settings import Trial
 from ..problem.windows import Window
 from ..runs.presets import all_settings
 from ..runs.run_folder import read_lines
-from ..runs.saving import save_run
+from ..runs.saving import action_entries, save_run
 
-# %% ../../nbs/lib/foreign/00_predictions.ipynb #feb27da6
+# %% ../../nbs/lib/foreign/00_predictions.ipynb #7bc54038
 _SHAPE = (
     'Write one object a line, such as {"video": "a", "first_step": 0, "truth": [1, 2, 3], "plan": [1, 4, 3]}.'
 )
@@ -40,6 +41,9 @@ def _from_peer(entry: Any) -> Any:
             return {"video": entry_name(window), "plan": window["pred_list"], "truth": truth, "times": times}
         case {"pred": plan, "true": truth}:
             return {"plan": plan, "truth": truth}
+        case {"video_id": video, "ground_truth": truth, "plans": plans}:
+            best, *others = ({"plan": plan["actions"]} for plan in plans)
+            return {"video": entry_name(str(video)), "truth": truth, **best, "alternatives": others}
     return entry
 
 
@@ -161,23 +165,41 @@ def _against(path: Path, records: _Records, windows: list[Window], question: str
         example = json.dumps([window.video.name, window.first_step])
         raise LapError(path, f"lacks {len(unmatched):,} windows, such as {example}", remedy)
 
-# %% ../../nbs/lib/foreign/00_predictions.ipynb #f8ee5184
+# %% ../../nbs/lib/foreign/00_predictions.ipynb #f0090b81
 _PROTOCOL = {"dataset", "horizon", "evaluate_on", "question", "give_task", "short_videos", "vocabulary",
              "split_file", "split_seed", "folds", "fold", "unseen_fold", "unseen_videos",
-             "train_videos", "history"}  # fmt: skip
+             "train_videos", "history", *Trial.model_fields}  # fmt: skip
 
 
 def _save(folder: Path, metrics: dict[str, Any], records: list[Record], dataset: Dataset | None) -> None:
     ids = [action for record in records for action in record["truth"]]
     if min(ids) < 0 or (dataset is None and max(ids) > MAX_ACTIONS):
         raise LapError(folder, "needs true action ids from 0 to 10,000", "Renumber the actions.")
-    actions = dataset.actions if dataset else [Action(f"action {number}") for number in range(max(ids) + 1)]
+    actions: list[dict[str, Any]] = [vars(Action(f"action {number}")) for number in range(max(ids) + 1)]
+    if dataset:
+        actions = action_entries(dataset, [action.description for action in dataset.actions])
     earlier = Counter[str]()
     for record in records:
         record.pop("times", None)
         record.setdefault("first_step", earlier[record["video"]])
         earlier[record["video"]] += 1
-    save_run(folder, metrics, records, [vars(action) for action in actions])
+    save_run(folder, metrics, records, actions)
+
+
+def _distributions(
+    path: Path, records: list[Record], dataset: Dataset | None, draws: int | None
+) -> list[str]:
+    """Add PDPP's metrics if they are asked for, and return any caveat. A file's own are never taken over."""
+    for record in records:
+        record.pop("distribution", None)
+    if not (dataset and draws):
+        return []
+    if not all("probability" in plan for r in records for plan in (r, *r.setdefault("alternatives", []))):
+        remedy = (
+            "Give each plan and alternative its share of the draws as its probability, or leave out draws."
+        )
+        raise LapError(path, "lacks the probabilities that PDPP's metrics need", remedy)
+    return add_distributions(records, len(dataset.actions), draws)
 
 
 def _check_out(out: Path, path: Path, settings: dict[str, Any]) -> bool:
@@ -190,7 +212,7 @@ def _check_out(out: Path, path: Path, settings: dict[str, Any]) -> bool:
         raise LapError(out, "is not empty", "Choose another --out: a new folder, or a .json file.")
     return True
 
-# %% ../../nbs/lib/foreign/00_predictions.ipynb #1256eeeb
+# %% ../../nbs/lib/foreign/00_predictions.ipynb #b590fa2e
 def score(
     predictions: str | Path,
     *,
@@ -215,7 +237,7 @@ def score(
         raise LapError("setting 'seed'", f"cannot be {seed!r}", "Give a whole number.")
     records = _read_records(path, has_dataset=bool(settings))
     _check_repeats(records)
-    first, dataset, given = next(iter(records.values())), None, list[str]()
+    first, dataset, given, draws = next(iter(records.values())), None, list[str](), None
     question = first.get("question", "ends")
     known = {
         "dataset": "unknown",
@@ -229,23 +251,20 @@ def score(
         windows = windows_of(scored_videos(dataset, chosen), chosen, chosen.evaluate_on)
         _against(path, records, windows, chosen.question)
         known, given = chosen.model_dump(mode="json", include=_PROTOCOL), conditions_of(chosen)
-        uses_test_labels |= shows_truth(chosen)
+        uses_test_labels, draws = uses_test_labels or shows_truth(chosen), chosen.draws
     _check_lengths(records)
     for number, record in enumerate(records.values(), 1):
         record["video"] = str(record.get("video", f"line {number}"))  # Unnamed, each is resampled on its own.
     lines = list(records.values())
-    has_chances = all(
-        "probability" in plan for line in lines for plan in (line, *line.get("alternatives", []))
-    )
-    actions = len(dataset.actions) if dataset and has_chances else 0
-    metrics = summarise(lines, bitwise_miou=bitwise_miou, actions=actions)
+    caveats = _distributions(path, lines, dataset, draws)
+    metrics = summarise(lines, bitwise_miou=bitwise_miou) | ({"caveats": caveats} if caveats else {})
     if target and is_run:
         context = {
             "settings": {"method": name or path.stem, "seed": int(seed), "question": question, **known},
             "uses_test_labels": uses_test_labels,
             "synthetic": bool(dataset and dataset.synthetic),
             "given": given,
-            "caveats": [f"{name or path.stem} was predicted elsewhere and only scored here."],
+            "caveats": [f"{name or path.stem} was predicted elsewhere and only scored here.", *caveats],
         }
         _save(target, metrics | context, lines, dataset)
     elif target:

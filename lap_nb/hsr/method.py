@@ -37,8 +37,9 @@ from ..problem.text_encoders import text_encoder
 from ..problem.training_data import TrainingData
 from ..video.clips import Clips
 
-# %% ../../nbs/3_hsr/details/02_method.ipynb #31dd3f05
+# %% ../../nbs/3_hsr/details/02_method.ipynb #ebdadd6c
 class HsrOptions(GraphOptions):
+    needs_graphs = True
     graph_corruption: Share = Field(0.0, description="The share of triplets replaced by foreign ones.")
     hsr_states: Literal["graph", "sentences", "none"] = Field(
         "graph", description="How the triplets are read."
@@ -104,7 +105,7 @@ def _departures(dataset: Dataset, settings: CommonSettings, options: HsrOptions)
         options.hsr_alignment_weight == 0
     )
 
-# %% ../../nbs/3_hsr/details/02_method.ipynb #20a4b104
+# %% ../../nbs/3_hsr/details/02_method.ipynb #6063bf25
 class HsrMethod(Method):
     """Hybrid state representation."""
 
@@ -129,6 +130,7 @@ class HsrMethod(Method):
         graphs = run_graphs(data.dataset, settings)
         states, (starts, goals) = state_bank(data, graphs), data.ends()
         plans, tasks = data.plans(), data.tasks()
+        watched = data.watched(lambda part: (*part.ends(), part.plans(), data.tasks(part)))
         fields, recipe = fast_recipe(len(plans))
         fields |= {
             "rows": starts.features.shape[1],
@@ -145,10 +147,11 @@ class HsrMethod(Method):
         schedule = run_schedule(recipe, settings, steps=options.hsr_steps, learning_rate=options.hsr_lr)
 
         def fit(place: Path) -> None:
-            Hsr(config, states).fit(starts, goals, plans, tasks, schedule, self.hardware, place)
+            Hsr(config, states).fit(starts, goals, plans, tasks, schedule, self.hardware, place, watched)
 
         stored = {"config": asdict(config), "state_changes": [state_changes(graph) for graph in graphs]}
         key = [stored, states, (starts + goals).keys(), plans, tasks, schedule]
+        key += [(watched[0] + watched[1]).keys(), *watched[2:]] if watched else []
         self._load(states, trained_stage(data, "HSR planner", stored, key, fit))
 
     def save(self, folder: Path) -> None:

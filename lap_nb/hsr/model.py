@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['HsrConfig', 'HsrNetwork', 'Hsr', 'fast_recipe']
 
-# %% ../../nbs/3_hsr/06_model.ipynb #dfe6a872
+# %% ../../nbs/3_hsr/06_model.ipynb #d52723df
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.nn import functional
 
 from ..core.device import CPU, Hardware, seeded
 from ..core.messages import LapError
-from ..core.training import Schedule, memory_advice, train
+from ..core.training import Schedule, memory_advice, rows_of, train
 from .alignment import Alignment
 from .layers import GlimpseEncoder, StepDecoder
 from .qformer import QFormer
@@ -114,7 +115,7 @@ class HsrNetwork(nn.Module):
             terms |= {name: config.alignment_weight * term for name, term in aligned.items()}
         return terms
 
-# %% ../../nbs/3_hsr/06_model.ipynb #71a82585
+# %% ../../nbs/3_hsr/06_model.ipynb #7257833e
 class Hsr(HsrNetwork):
     """Learns from windows, and proposes plans."""
 
@@ -127,6 +128,7 @@ class Hsr(HsrNetwork):
         schedule: Schedule,
         hardware: Hardware = CPU,
         folder: Path | None = None,
+        watched: tuple[Clips, Clips, Tensor, Tensor] | None = None,
     ) -> list[dict[str, float]]:
         """Train afresh, from `schedule.seed`, on `plans` (windows, T) with their `tasks` (windows,)."""
         config = self.config
@@ -137,13 +139,20 @@ class Hsr(HsrNetwork):
         self.transitions.copy_(count_transitions(plans, config.actions))
         shares = _task_shares(plans, tasks, config.actions).to(hardware.device)
 
-        def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
-            seen, sides, truth, task = (
-                part[indices].to(hardware.device) for part in (features, is_goal, plans, tasks)
-            )
-            return self.losses(seen, sides, truth, task, shares)
-
-        return train(self, loss, len(plans), schedule, name="HSR planner", hardware=hardware, folder=folder)
+        terms, device = partial(self.losses, shares=shares), hardware.device
+        examples = rows_of([features, is_goal, plans, tasks], terms, device)
+        validation = watched and rows_of(
+            [*_glimpses(*watched[:2], config.feature_width), *watched[2:]], terms, device
+        )
+        return train(
+            self,
+            *examples,
+            schedule,
+            name="HSR planner",
+            hardware=hardware,
+            folder=folder,
+            validation=validation,
+        )
 
     @torch.no_grad()
     def propose(self, starts: Clips, goals: Clips, hardware: Hardware = CPU, keep: int = 10) -> Proposals:

@@ -5,25 +5,26 @@
 # %% auto #0
 __all__ = ['paper_swaps', 'lap_swaps']
 
-# %% ../../nbs/2_lap/details/01_paper.ipynb #bfbda8f5
+# %% ../../nbs/2_lap/details/01_paper.ipynb #68d0d6b9
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from .captioner.base import paper_captioner
-from .planner.denoiser import PAPER_SCHEDULES, paper_planner
+from .planner.denoiser import PAPER_SCHEDULES, PlannerOptions
 from ..problem.dataset import Dataset
 from ..problem.method import Method
 from ..problem.parts import used_options
 from ..problem.questions import shows_truth
 from ..problem.settings import CommonSettings
 
-# %% ../../nbs/2_lap/details/01_paper.ipynb #84d48d48
+# %% ../../nbs/2_lap/details/01_paper.ipynb #d90f327a
 _PAPER_DEFAULTS: dict[str, dict[str, Any]] = {
     "protocol": {
         "question": "ends", "history": "steps", "give_task": False, "unseen_fold": None, "unseen_videos": 0,
         "train_videos": None,
         "evaluate_on": "test", "vocabulary": 105, "split_file": None, "short_videos": "pad",
         "observation": "kepp", "folds": None,
+        "test_videos": None, "test_noise": 0, "test_shift": 0, "wrong_ends": 0, "draws": None,
     },
     "from_features": {"gate_every": 1, "feature_noise": 0},
     "from_frames": {"captioner_frames": 4},
@@ -38,13 +39,12 @@ _PAPER_DEFAULTS: dict[str, dict[str, Any]] = {
 _READ_ONLY_BY = {"captions": "captions", "rouge_measure": "matching", "fix_ends": "text_encoder"}
 
 
-def _wanted(dataset: str, parts: Collection[str]) -> dict[str, Any]:
-    captioner, planner = paper_captioner(dataset), paper_planner(dataset)
-    groups = {"captioner": captioner, "planner": planner} | _PAPER_DEFAULTS
+def _wanted(dataset: str, parts: Collection[str], recipe: type[PlannerOptions]) -> dict[str, Any]:
+    groups = {"captioner": paper_captioner(dataset), "planner": recipe.published(dataset)} | _PAPER_DEFAULTS
     wanted = {name: value for part in groups if part in parts for name, value in groups[part].items()}
     return {name: value for name, value in wanted.items() if _READ_ONLY_BY.get(name, "protocol") in parts}
 
-# %% ../../nbs/2_lap/details/01_paper.ipynb #183ee3fa
+# %% ../../nbs/2_lap/details/01_paper.ipynb #ebe49532
 def _standing(values: Mapping[str, Any], parts: Collection[str]) -> list[str]:
     professor = "captioner" in parts and values["forcing"] == "professor"
     narrator = "captioner" in parts and values["captioner"].startswith("lavila:")
@@ -60,7 +60,9 @@ def _standing(values: Mapping[str, Any], parts: Collection[str]) -> list[str]:
     return [swap for swap, holds in applies.items() if holds]
 
 
-def paper_swaps(settings: CommonSettings, parts: tuple[str, ...]) -> list[str]:
+def paper_swaps(
+    settings: CommonSettings, parts: tuple[str, ...], recipe: type[PlannerOptions] = PlannerOptions
+) -> list[str]:
     """How the `parts` of a run, such as its `captioner` and `planner`, differ from the paper's."""
     values, swaps, used = dict(settings), [], {"protocol", *parts}
     if "captioner" in parts:
@@ -75,15 +77,15 @@ def paper_swaps(settings: CommonSettings, parts: tuple[str, ...]) -> list[str]:
         swaps.append(f"frame_encoder: {settings.frame_encoder} instead of MIL-NCE's S3D")
     if "planner" in parts and settings.dataset not in PAPER_SCHEDULES:
         swaps.append(f"schedules: the paper has none for {settings.dataset}, so it is compared with NIV's")
-    for name, value in _wanted(settings.dataset, used).items():
+    for name, value in _wanted(settings.dataset, used, recipe).items():
         ours = abs(values[name]) if name == "adversarial_weight" else values[name]
         if ours != value:
             swaps.append(f"{name}: {'automatic' if ours is None else ours} instead of {value}")
     return swaps + _standing(values, parts)
 
-# %% ../../nbs/2_lap/details/01_paper.ipynb #90025237
-def lap_swaps(method: Method, dataset: Dataset) -> list[str]:
-    """The swaps of one of LAP's methods."""
+# %% ../../nbs/2_lap/details/01_paper.ipynb #f2edd4a9
+def lap_swaps(method: Method, dataset: Dataset, recipe: type[PlannerOptions] = PlannerOptions) -> list[str]:
+    """The swaps of a method that has LAP's parts, and whose planner was published with that `recipe`."""
     settings, values = method.settings, dict(method.settings)
     read = used_options(settings)
     encodes = all(video.feature_file is None and video.step_features is None for video in dataset.videos)
@@ -103,4 +105,4 @@ def lap_swaps(method: Method, dataset: Dataset) -> list[str]:
         f"planner: {values['planner']} instead of diffusion": not has["planner"],
     }
     swaps = [swap for swap, holds in is_swapped.items() if holds]
-    return swaps + paper_swaps(settings, tuple(part for part in has if has[part]))
+    return swaps + paper_swaps(settings, tuple(part for part in has if has[part]), recipe)

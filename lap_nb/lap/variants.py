@@ -102,7 +102,7 @@ class Prototypes(Recogniser):
     def scores(self, clips: Clips) -> Tensor:
         return 10 * self.discriminant.action_cosines(self.discriminant(clips.features).mean(1), clips.is_goal)
 
-# %% ../../nbs/2_lap/details/00_variants.ipynb #ced49384
+# %% ../../nbs/2_lap/details/00_variants.ipynb #60e404f5
 class LapTextOptions(Options):
     recogniser: Annotated[str, Slot(Recogniser)] = "captions"
     planner: Annotated[str, Slot(Planner)] = "diffusion"
@@ -138,10 +138,11 @@ class LapText(Method):
 
     def fit(self, data: TrainingData) -> None:
         fit_part(self.recogniser, data)
-        is_captioned = self.planner.trains_on_recognised_ends()
-        self.planner.fit(
-            data, self.embed(self.recogniser.captions_for(add(*data.ends()))) if is_captioned else None
-        )
+
+        def captioned(part: TrainingData) -> Tensor:
+            return self.embed(self.recogniser.captions_for(add(*part.ends())))
+
+        self.planner.fit(data, captioned if self.planner.trains_on_recognised_ends() else None)
 
     def save(self, folder: Path) -> None:
         """All that it learns is in its two parts."""
@@ -158,7 +159,7 @@ class LapText(Method):
             proposals, nearest.actions.view(2, -1).T, nearest.confidence.view(2, -1).T, captions
         )
 
-# %% ../../nbs/2_lap/details/00_variants.ipynb #980bafed
+# %% ../../nbs/2_lap/details/00_variants.ipynb #2ee261ca
 def visual_pairs(starts: Clips, goals: Clips) -> Tensor:
     """The two conditions of each window, of shape (windows, 2, rows * width)."""
     return torch.stack([starts.features.flatten(1), goals.features.flatten(1)], 1)
@@ -186,7 +187,7 @@ class LapVisual(Method):
         return lap_swaps(self, dataset)
 
     def fit(self, data: TrainingData) -> None:
-        self.diffusion = fit_diffusion(data, visual_pairs(*data.ends()), visual=True)
+        self.diffusion = fit_diffusion(data, lambda part: visual_pairs(*part.ends()), visual=True)
 
     def save(self, folder: Path) -> None:
         copy_stage(self.diffusion.folder, folder / "planner")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ask_between', 'ask_next', 'Case', 'Controls', 'observe_so_far', 'ask', 'blind_success']
 
-# %% ../../nbs/1_problem/details/08_asking.ipynb #acaa8fea
+# %% ../../nbs/1_problem/details/08_asking.ipynb #06086286
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +17,12 @@ from torch import Tensor
 
 from ..core.device import seeded
 from ..core.training import memory_advice
+from .disturbances import show_ends
 from .observations import Glimpse, Observer
 from .prediction import Captions, Prediction, Proposals, as_prediction, keeping_ends
 from .questions import LENGTHS, make_questions, shows_truth
 from .settings import CommonSettings
-from .training_data import TrainingData, observe_ends
+from .training_data import TrainingData
 from .windows import Window
 from ..video.clips import Clips
 
@@ -121,7 +122,7 @@ class Controls:
         """The denoiser's guesses (steps, horizon, actions) on the way to the plan `best`."""
         raise NotImplementedError
 
-# %% ../../nbs/1_problem/details/08_asking.ipynb #7e5dc7f5
+# %% ../../nbs/1_problem/details/08_asking.ipynb #091db316
 def _cut(window: Window) -> float:
     return min(window.span[0], max(step.end for step in window.video.steps[: window.first_step]))
 
@@ -139,39 +140,40 @@ def observe_so_far(observer: Observer, windows: Sequence[Window], history: str) 
     firsts = dict(zip(shown, accumulate(shown.values(), initial=0), strict=False))
     return [clips[firsts[w.video.name] : firsts[w.video.name] + w.first_step] for w in windows]
 
-
-def _answer(method: Any, given: Sequence[Clips], windows: Sequence[Window]) -> Prediction:
-    settings = method.settings
-    tasks = [window.video.task for window in windows]
-    if settings.question == "next":
-        return ask_next(method, given, settings.horizon, tasks, segmented=settings.history == "steps")
-    labels = torch.tensor([(window.actions[0], window.actions[-1]) for window in windows])
-    horizon = LENGTHS if settings.question == "length" else settings.horizon
-    return ask_between(method, given[0], given[1], horizon, tasks if settings.give_task else None, labels)
-
-# %% ../../nbs/1_problem/details/08_asking.ipynb #72a823f5
-def ask(method: Any, observer: Observer, windows: Sequence[Window]) -> tuple[Prediction, list[int]]:
-    """The method's checked answers for `windows`, and the shape of one clip's features."""
-    settings, count = method.settings, len(windows)
+# %% ../../nbs/1_problem/details/08_asking.ipynb #e7150aa4
+def ask(
+    method: Any, observer: Observer, windows: Sequence[Window], settings: CommonSettings
+) -> tuple[Prediction, list[int]]:
+    """The method's checked answers to the question in `settings`, and the shape of one clip's features."""
     if settings.question == "next":
         so_far = observe_so_far(observer, windows, settings.history)
         keys = [(clips[-1:] if clips.spacing else clips).keys() for clips in so_far]
     else:
-        ends = observe_ends(observer, windows)
-        keys = [list(pair) for pair in zip(*(clips.keys() for clips in ends), strict=True)]
-    order = sorted(range(count), key=keys.__getitem__)
-    given = [so_far[n] for n in order] if settings.question == "next" else [clips[order] for clips in ends]
+        starts, goals, labels = show_ends(observer, windows, settings)
+        keys = [list(pair) for pair in zip(starts.keys(), goals.keys(), strict=True)]
+    order = sorted(range(len(windows)), key=keys.__getitem__)
+    tasks = [windows[number].video.task for number in order]
     with seeded(settings.seed, "plan"), memory_advice("planning"):
-        prediction = _answer(method, given, [windows[n] for n in order])
-    return prediction[torch.tensor(order).argsort()], list(given[0].features.shape[1:])
+        if settings.question == "next":
+            shown, is_cut = so_far[0], settings.history == "steps"
+            prediction = ask_next(
+                method, [so_far[n] for n in order], settings.horizon, tasks, segmented=is_cut
+            )
+        else:
+            shown, horizon = starts, LENGTHS if settings.question == "length" else settings.horizon
+            given = tasks if settings.give_task else None
+            prediction = ask_between(method, starts[order], goals[order], horizon, given, labels[order])
+    return prediction[torch.tensor(order).argsort()], list(shown.features.shape[1:])
 
-# %% ../../nbs/1_problem/details/08_asking.ipynb #2bd6f83a
-def blind_success(data: TrainingData, windows: Sequence[Window]) -> float:
-    """The success rate, in percent, of always giving the commonest training plan."""
+# %% ../../nbs/1_problem/details/08_asking.ipynb #8baa9b5e
+def blind_success(data: TrainingData, windows: Sequence[Window]) -> float | None:
+    """The success rate, in percent, of always giving the commonest training plan, if there is one."""
     by_task = data.settings.give_task or data.settings.question == "next"
     counts: dict[str, Counter[tuple[int, ...]]] = {}
     for window in make_questions(data.dataset.split("train"), data.settings):
         counts.setdefault(window.video.task if by_task else "", Counter())[window.actions] += 1
+    if not counts:
+        return None
     guesses = {task: seen.most_common(1)[0][0] for task, seen in counts.items()}
     return (
         100 * sum(guesses.get(w.video.task if by_task else "") == w.actions for w in windows) / len(windows)

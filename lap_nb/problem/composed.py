@@ -227,7 +227,7 @@ def plan_after_recordings(
     done = [[seen.action for seen in timeline] for timeline in timelines]
     return Prediction(rank_plans(ranked, search.keep, horizon), tasks=shares, done=done, timelines=timelines)
 
-# %% ../../nbs/1_problem/06_search.ipynb #4ec6fb71
+# %% ../../nbs/1_problem/06_search.ipynb #800824f0
 def _fit_parts(method: "Composed", data: TrainingData) -> None:
     for recogniser in method.reader.recognisers:
         fit_part(recogniser, data)
@@ -238,7 +238,10 @@ def _fit_parts(method: "Composed", data: TrainingData) -> None:
 
 def _calibration(method: "Composed", data: TrainingData) -> dict[str, Tensor]:
     if not data.dataset.split("val"):
-        method, data = type(method)(method.settings, method.hardware), data.for_choosing()
+        method, data = (
+            type(method)(method.settings, method.hardware),
+            replace(data.for_choosing(), curves=None),
+        )
         _fit_parts(method, data)
     search, reader = method.search, method.reader
     if windows := search.validation_windows(data):

@@ -6,11 +6,11 @@
 __all__ = ['Triplet', 'TRIPLETS', 'StateGraph', 'parse_graph', 'graph_problems', 'graphs_command', 'load_graphs', 'GraphOptions',
            'graphs_file']
 
-# %% ../../nbs/1_problem/details/14_graphs.ipynb #c219e08b
+# %% ../../nbs/1_problem/details/14_graphs.ipynb #0c9f80e9
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -126,8 +126,9 @@ def load_graphs(dataset: Dataset, path: Path | None = None) -> list[StateGraph]:
         raise LapError(path, cause, remedy)
     return [_checked(action, entry, path) for action, entry in pairs if entry]
 
-# %% ../../nbs/1_problem/details/14_graphs.ipynb #0e4ef2c5
+# %% ../../nbs/1_problem/details/14_graphs.ipynb #64fb7a2b
 class GraphOptions(TextOptions):
+    needs_graphs: ClassVar[bool] = False  # Whether nothing can stand in for them.
     graphs: File = Field(None, description="A state graphs file, instead of the shipped one.")
 
 

@@ -32,7 +32,7 @@ from .questions import shows_truth
 from .settings import CommonSettings, Options, Slot
 from .training_data import TrainingData, data_fingerprint
 
-# %% ../../nbs/1_problem/details/05_parts.ipynb #2f62514e
+# %% ../../nbs/1_problem/details/05_parts.ipynb #610c90cd
 def slots_of(group: type[declared.Options]) -> dict[str, Slot]:
     """The options in `group` that choose a class."""
     marks = ((name, mark) for name, field in group.model_fields.items() for mark in field.metadata)
@@ -89,6 +89,10 @@ class Part(Traced):
         """Learn from the training videos, and choose whatever needs choosing on the validation ones."""
         for part in self.held_parts.values():
             fit_part(part, data)
+
+    def caveats(self) -> list[str]:
+        """What a reader of its scores should know. It is asked once the test windows have been planned."""
+        return []
 
     def save(self, folder: Path) -> None:
         """Write what was learned into `folder`, which exists."""

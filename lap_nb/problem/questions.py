@@ -4,15 +4,15 @@
 
 # %% auto #0
 __all__ = ['LENGTHS', 'make_questions', 'windows_of', 'unseen_tasks', 'scored_videos', 'training_videos', 'shows_truth',
-           'conditions_of', 'abilities_needed']
+           'disturbances_of', 'conditions_of', 'abilities_needed']
 
-# %% ../../nbs/1_problem/05_questions.ipynb #da3c0b2c
+# %% ../../nbs/1_problem/05_questions.ipynb #314c630b
 from collections.abc import Sequence
 
 from ..core.fingerprints import fingerprint
 from ..core.messages import LapError
 from .dataset import Dataset, Split, Video
-from .settings import CommonSettings
+from .settings import SMOKE_VIDEOS, CommonSettings
 from .windows import Window, make_windows
 
 # %% ../../nbs/1_problem/05_questions.ipynb #7ee7e50c
@@ -36,7 +36,7 @@ def windows_of(videos: Sequence[Video], settings: CommonSettings, split: Split) 
         settings.data or settings.dataset, f"has no {split} window of {settings.horizon} steps", remedy
     )
 
-# %% ../../nbs/1_problem/05_questions.ipynb #dc3c59cf
+# %% ../../nbs/1_problem/05_questions.ipynb #a5150fb0
 def unseen_tasks(dataset: Dataset, settings: CommonSettings) -> tuple[str, ...]:
     """The tasks that `unseen_fold` holds out."""
     if settings.unseen_fold is None:
@@ -48,10 +48,17 @@ def unseen_tasks(dataset: Dataset, settings: CommonSettings) -> tuple[str, ...]:
     return tuple(tasks[settings.unseen_fold :: 4])
 
 
+def _few(videos: Sequence[Video], count: int | None) -> list[Video]:
+    """`count` of `videos`, which nobody chose, in their own order."""
+    kept = set(sorted((video.name for video in videos if video.steps), key=fingerprint)[:count])
+    return [video for video in videos if count is None or video.name in kept]
+
+
 def scored_videos(dataset: Dataset, settings: CommonSettings) -> list[Video]:
     """The videos on which a run is scored."""
     unseen = unseen_tasks(dataset, settings)
-    return [video for video in dataset.split(settings.evaluate_on) if not unseen or video.task in unseen]
+    videos = [video for video in dataset.split(settings.evaluate_on) if not unseen or video.task in unseen]
+    return _few(videos, settings.test_videos)
 
 
 def training_videos(dataset: Dataset, settings: CommonSettings, unseen: Sequence[str]) -> tuple[Video, ...]:
@@ -61,15 +68,27 @@ def training_videos(dataset: Dataset, settings: CommonSettings, unseen: Sequence
         dataset.split("train"), key=lambda video: fingerprint(settings.split_seed, video.name)
     ):
         by_task.setdefault(video.task, []).append(video.name)
-    kept = {video.name for video in dataset.split("val") if video.task not in unseen}
+    validation = [video for video in dataset.split("val") if video.task not in unseen]
+    kept = {video.name for video in _few(validation, SMOKE_VIDEOS if settings.preset == "smoke" else None)}
     for task, names in by_task.items():
         kept.update(names[: settings.unseen_videos if task in unseen else settings.train_videos])
     return tuple(video for video in dataset.videos if video.name in kept and video.split != "test")
 
-# %% ../../nbs/1_problem/05_questions.ipynb #a7b5ebc6
+# %% ../../nbs/1_problem/05_questions.ipynb #593cff8d
 def shows_truth(settings: CommonSettings) -> bool:
     """Whether every clip comes with its true action."""
     return getattr(settings, "recogniser", None) == "truth"
+
+
+def disturbances_of(settings: CommonSettings) -> dict[str, str]:
+    """Each setting that disturbs the scored observations, with what it does in words."""
+    shift = f"observations {abs(settings.test_shift)} s {'late' if settings.test_shift > 0 else 'early'}"
+    said = {
+        "test_noise": f"feature noise of {settings.test_noise:g} sd",
+        "test_shift": shift,
+        "wrong_ends": f"{100 * settings.wrong_ends:g}% wrong ends",
+    }
+    return {name: text for name, text in said.items() if getattr(settings, name)}
 
 
 def conditions_of(settings: CommonSettings) -> list[str]:
@@ -85,7 +104,7 @@ def conditions_of(settings: CommonSettings) -> list[str]:
         and settings.unseen_videos > 0,
         f"training videos a task: {settings.train_videos}": settings.train_videos is not None,
     }
-    return [text for text, holds in conditions.items() if holds]
+    return [*(text for text, holds in conditions.items() if holds), *disturbances_of(settings).values()]
 
 
 def abilities_needed(settings: CommonSettings) -> dict[str, str]:

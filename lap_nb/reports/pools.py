@@ -72,7 +72,7 @@ def _tasks(run: Run) -> list[str]:
         raise LapError(run.folder, "does not say which task each window belongs to", remedy)
     return [tasks[record["video"]] for record in records]
 
-# %% ../../nbs/lib/reports/03_pools.ipynb #2d756c44
+# %% ../../nbs/lib/reports/03_pools.ipynb #18012364
 class Pool:
     """`runs` that differ only in their seed and their fold."""
 
@@ -96,7 +96,7 @@ class Pool:
         """(seeds, windows) for each metric that all of the runs have."""
         folds = [
             {
-                seed: record_scores(_in_order(run), run.metrics.get("action_count", 0))
+                seed: record_scores(_in_order(run), bitwise_miou="bitwise_id_iou" in run.metrics)
                 for seed, run in fold.items()
             }
             for fold in self.folds.values()

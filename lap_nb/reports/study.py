@@ -97,7 +97,7 @@ def _finished(folder: Path) -> Run | None:
         return None
     return run
 
-# %% ../../nbs/lib/reports/06_study.ipynb #27e06c27
+# %% ../../nbs/lib/reports/06_study.ipynb #3f206de2
 class PooledRun(Run):
     """The `folds`' runs as one. Its folder and its model are the first fold's."""
 
@@ -107,7 +107,7 @@ class PooledRun(Run):
         self.predictions = [record for run in folds for record in run.predictions]
         self.captions = [pair for run in folds for pair in run.captions]
         if len(folds) > 1:
-            self.metrics = self.metrics | summarise(self.predictions, actions=len(self.actions))
+            self.metrics = self.metrics | summarise(self.predictions)
             self.metrics |= {"settings": self.metrics["settings"] | {"fold": None}, "blind_sr": None}
 
 # %% ../../nbs/lib/reports/06_study.ipynb #86be703e
@@ -164,7 +164,7 @@ class _Subject:
             why = "The dataset's folder has annotations but no features or videos (see docs/data.md)."
             raise Missing(why, self.command(features="FOLDER_OF_FEATURES"))
 
-# %% ../../nbs/lib/reports/06_study.ipynb #d0b31b6a
+# %% ../../nbs/lib/reports/06_study.ipynb #4eecd436
 class Study(_Subject):
     """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
 
@@ -195,6 +195,7 @@ class Study(_Subject):
         is_named = GraphOptions.of(settings).graphs
         if (
             issubclass(method.Options, GraphOptions)
+            and method.Options.needs_graphs
             and not is_named
             and (file := graphs_file(settings))
             and not file.exists()

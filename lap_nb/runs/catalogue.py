@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['METHODS', 'PARTS', 'find_method', 'method_of', 'uses_labels', 'observer_for', 'Settings', 'names_a_class',
            'find_class', 'portable', 'choose_classes', 'own_classes', 'options_of', 'further_groups', 'joined',
-           'with_classes', 'default_settings', 'replaced_parts', 'built_in_options', 'who_answers', 'settings_table']
+           'with_classes', 'default_settings', 'replaced_parts', 'built_in_options', 'server_options', 'who_answers',
+           'settings_table']
 
-# %% ../../nbs/lib/runs/00_catalogue.ipynb #fe95fa18
+# %% ../../nbs/lib/runs/00_catalogue.ipynb #c64e382a
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -23,6 +24,7 @@ from pydantic.fields import FieldInfo
 
 from ..baselines.counts import Counts
 from ..baselines.kepp import Kepp
+from ..baselines.llm import LlmPlanner
 from ..baselines.lookup import Lookup, LookupPlanner
 from ..baselines.pdpp import Pdpp
 from ..baselines.probe import Probe, Regression
@@ -57,7 +59,7 @@ from ..problem.training_data import make_observer
 from ..procedure.method import CountsPlanner, Procedure, ProcedurePlanner
 from ..procedure.recogniser import DescribedPrototypes, MeanPrototypes
 
-# %% ../../nbs/lib/runs/00_catalogue.ipynb #d6cdbcbc
+# %% ../../nbs/lib/runs/00_catalogue.ipynb #dd9ff3d9
 METHODS: dict[str, type[Method]] = {
     "lap": Lap,
     "lap-text": LapText,
@@ -97,6 +99,7 @@ PARTS: dict[type, Mapping[str, type]] = {
         "procedure": ProcedurePlanner,
         "counts": CountsPlanner,
         "lookup": LookupPlanner,
+        "llm": LlmPlanner,
     },
     Denoiser: DENOISERS,
 }
@@ -296,7 +299,7 @@ def options_of(kind: Any) -> type[Options]:
         raise LapError(f"class {kind.__name__!r}", f"has an option {name!r}, which every run has", remedy)
     return kind.Options
 
-# %% ../../nbs/lib/runs/00_catalogue.ipynb #bf2a13ca
+# %% ../../nbs/lib/runs/00_catalogue.ipynb #998d0e3c
 def further_groups(classes: Mapping[str, type]) -> tuple[type[Options], ...]:
     """The groups that `classes` declare, and `Settings` lacks."""
     groups = list(dict.fromkeys(map(options_of, classes.values())))
@@ -345,10 +348,15 @@ def replaced_parts(settings: Settings) -> list[str]:
     ]
 
 
-def built_in_options() -> set[str]:
-    """The name of every option of a built-in method or part."""
+def built_in_options() -> dict[str, FieldInfo]:
+    """Every option of a built-in method or part, by name."""
     kinds = [*METHODS.values(), *(kind for choices in PARTS.values() for kind in choices.values())]
-    return {name for kind in kinds for name in options_of(kind).model_fields}
+    return {name: field for kind in kinds for name, field in options_of(kind).model_fields.items()}
+
+
+def server_options() -> set[str]:
+    """Those that hold a server's address."""
+    return {name for name, field in built_in_options().items() if "server" in field.metadata}
 
 
 def who_answers(*abilities: str) -> str:

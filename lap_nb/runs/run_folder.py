@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunSource', 'metric_rows', 'metric_lines', 'read_lines', 'next_earlier', 'Run', 'open_run', 'find_runs']
 
-# %% ../../nbs/lib/runs/02_run_folder.ipynb #04049535
+# %% ../../nbs/lib/runs/02_run_folder.ipynb #35f6af5b
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -20,14 +20,16 @@ from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from ..core.files import read_document, read_text
 from ..core.messages import LapError, html_table
-from ..problem.scoring import LABELS, METRICS
+from ..problem.scoring import LABELS, METRICS, PDPP_METRICS
 from ..video.features import per_second, read_array, stated_rate
 
-# %% ../../nbs/lib/runs/02_run_folder.ipynb #b679fd0d
+# %% ../../nbs/lib/runs/02_run_folder.ipynb #cb50f1ff
 def metric_rows(metrics: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Each metric's label, value and interval, as text."""
     rows = []
-    for name in (name for name in LABELS if name in metrics):
+    # Up to version 2, PDPP's metrics came from five plans, and were wrong.
+    wrong = (*PDPP_METRICS, "listed_probability") if metrics.get("version", 3) < 3 else ()
+    for name in (name for name in LABELS if name in metrics and name not in wrong):
         digits = METRICS[name].digits if name in METRICS else 1
         value, low, high = (f"{figure:.{digits}f}" for figure in (metrics[name], *metrics["intervals"][name]))
         rows.append((LABELS[name], value, f"{low} to {high}"))
@@ -51,7 +53,7 @@ def read_lines(path: Path, remedy: str) -> list[Any]:
             raise LapError(f"{path}, line {number}", "is not valid JSON", remedy) from error
     return values
 
-# %% ../../nbs/lib/runs/02_run_folder.ipynb #551222a3
+# %% ../../nbs/lib/runs/02_run_folder.ipynb #fa741996
 _MEND = "Copy the run folder again, or repeat the command that made it."
 
 
@@ -93,12 +95,14 @@ class _Record(_Plan):
     video: str
     truth: list[NonNegativeInt]
     alternatives: list[_Plan] = []
+    distribution: dict[str, float] = {}
 
 
 class _Action(BaseModel):
     name: str
     task: str
     description: str
+    seen: NonNegativeInt = 0
 
 
 class _Actions(BaseModel):
@@ -168,7 +172,7 @@ def next_earlier(folder: Path) -> Path:
     taken = [int(path.name) for path in folder.glob("earlier/*") if path.name.isdecimal()]
     return folder / "earlier" / str(max(taken, default=0) + 1)
 
-# %% ../../nbs/lib/runs/02_run_folder.ipynb #922c32d6
+# %% ../../nbs/lib/runs/02_run_folder.ipynb #be9c673b
 @dataclass(init=False, unsafe_hash=True)
 class Run:
     """A finished run in `folder`. If another takes its place, this one follows it into `earlier/`."""
@@ -201,8 +205,8 @@ class Run:
         return _conforming(path, records, list[_Record])
 
     @cached_property
-    def actions(self) -> list[dict[str, str]]:
-        """Each action's `name`, `task` and `description`, by id."""
+    def actions(self) -> list[dict[str, Any]]:
+        """Each action's `name`, `task`, `description` and, if known, the times it was `seen`, by id."""
         path = self.folder / "actions.json"
         return _conforming(path, read_document(path, "actions"), _Actions)["actions"]
 

@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['MODEL_SETTINGS', 'describe_machine', 'run_code', 'files_fingerprint', 'folder_name', 'changed_settings',
-           'check_destination', 'reason_to_repeat', 'keep_earlier', 'save_run']
+           'check_destination', 'reason_to_repeat', 'keep_earlier', 'action_entries', 'live_curves', 'save_run']
 
-# %% ../../nbs/lib/runs/03_saving.ipynb #bb5d0d27
+# %% ../../nbs/lib/runs/03_saving.ipynb #fbcd74d1
 import json
 import os
 import platform
 import shutil
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -19,12 +20,14 @@ from typing import Any
 import torch
 
 from ..core.cache import verify
+from ..core.curves import Curves
 from ..core.device import Hardware, current_team
-from ..core.files import RUN_FILES, cannot_write, write_document, write_text
+from ..core.files import RUN_CURVES, RUN_FILES, cannot_write, write_document, write_text
 from ..core.fingerprints import code_digest, fingerprint, is_reusable
 from ..core.messages import LapError, say
 from ..core.pretrained import model_identity
 from ..problem.asking import ask
+from ..problem.dataset import Dataset
 from ..problem.descriptions import ASSETS
 from ..problem.parts import Part, used_options
 from ..problem.prediction import Captions
@@ -95,7 +98,7 @@ def folder_name(settings: Settings, *, data_varies: bool = False) -> str:
     name += f"-fold{settings.fold}" if settings.fold else ""
     return f"{name}-{fingerprint(others)[:8]}" if others else name
 
-# %% ../../nbs/lib/runs/03_saving.ipynb #7afdd3d9
+# %% ../../nbs/lib/runs/03_saving.ipynb #dd3ceb8f
 def changed_settings(run: Run, settings: Settings) -> list[str]:
     """How `settings` differ from those of the finished `run`."""
     read = {*CommonSettings.model_fields, *used_options(settings)} - {"data", "cache", "check_rate"}
@@ -139,6 +142,8 @@ def check_destination(folder: Path, settings: Settings, fingerprints: Mapping[st
         for name in fingerprints
         if run.metrics.get(name) != fingerprints[name]
     ]
+    if "model_fingerprint" in run.metrics.keys() - fingerprints.keys():
+        changes.append("it is an evaluation of another run")
     if changes:
         raise LapError(
             folder, f"holds a finished run with other settings or data ({'; '.join(changes[:3])})", remedy
@@ -193,12 +198,38 @@ def _captions_document(captions: Captions) -> dict[str, Any]:
     windows = list(zip(numbers[:half], numbers[half:], strict=True))
     return {"clips": [{"texts": texts, "nll": nll} for texts, nll in clips], "windows": windows}
 
-# %% ../../nbs/lib/runs/03_saving.ipynb #95363966
+# %% ../../nbs/lib/runs/03_saving.ipynb #90a861de
+def action_entries(training: Dataset, descriptions: Sequence[str]) -> list[dict[str, Any]]:
+    """The content of `actions.json`, for a method that learned from the training videos of `training`."""
+    seen = Counter(step.action for video in training.split("train") for step in video.steps)
+    return [
+        {"name": action.name, "task": action.task, "description": text, "seen": seen[number]}
+        for number, (action, text) in enumerate(zip(training.actions, descriptions, strict=True))
+    ]
+
+# %% ../../nbs/lib/runs/03_saving.ipynb #1e19acc3
+def live_curves(folder: Path) -> Curves:
+    """Where a run that is under way in `folder` logs."""
+    return Curves(folder / "events.out.tfevents.live")
+
+
+def _finish_curves(folder: Path, metrics: Mapping[str, Any]) -> None:
+    if not (curves := live_curves(folder)).path.exists():
+        return
+    common = {
+        name: value for name, value in metrics["settings"].items() if name in CommonSettings.model_fields
+    }
+    curves.log_settings(common | metrics["options"] | {"uses_test_labels": metrics["uses_test_labels"]})
+    scores = {name: value for name, value in metrics.items() if isinstance(value, float)}
+    curves.log(0, {f"{common['evaluate_on']}/{name}": value for name, value in scores.items()})
+    curves.path.replace(folder / RUN_CURVES)
+
+# %% ../../nbs/lib/runs/03_saving.ipynb #d78c3ac8
 def save_run(
     folder: Path,
     metrics: Mapping[str, Any],
     records: Sequence[Mapping[str, Any]],
-    actions: Sequence[Mapping[str, str]],
+    actions: Sequence[Mapping[str, Any]],
     captions: Captions | None = None,
     model: Path | None = None,
 ) -> Run:
@@ -218,6 +249,7 @@ def save_run(
     write_document(folder / "actions.json", "actions", {"actions": actions})
     if captions:
         write_document(folder / "captions.json", "captions", _captions_document(captions))
+    _finish_curves(folder, metrics)
     write_document(folder / "metrics.json", "run", metrics, version=3)
     for marker in (".unfinished", ".started"):
         (folder / marker).unlink(missing_ok=True)

@@ -55,7 +55,7 @@ class FeatureReader(nn.Module):
         pooled = self.pooler((tokens[:, 1:] + self.places).reshape(len(rows), -1, MEMORY_WIDTH))
         return functional.layer_norm(tokens[:, 0].view_as(pooled) + pooled, [MEMORY_WIDTH])
 
-# %% ../../../nbs/2_lap/08_from_features.ipynb #08ff5eb6
+# %% ../../../nbs/2_lap/08_from_features.ipynb #dc07c29a
 def check_decoder(name: str) -> None:
     """Refuse a model that is not of the GPT-2 family."""
     from transformers import AutoConfig
@@ -110,12 +110,13 @@ class FeatureCaptioner(GatedCaptioner):
         forcing: Forcing,
         hardware: Hardware = CPU,
         folder: Path | None = None,
+        watched: tuple[Clips, Tensor] | None = None,
     ) -> None:
         self.reader.measure(clips, actions)
         if self.decoder.text_only:
             prefixes, (block,) = self.to(hardware.device).prefixes(), self.decoder.gates.values()
             block.measure(prefixes.hidden[: prefixes.kept])
-        super().fit(clips, actions, schedule, forcing, hardware, folder)
+        super().fit(clips, actions, schedule, forcing, hardware, folder, watched)
 
 # %% ../../../nbs/2_lap/08_from_features.ipynb #60f4baf4
 class FastCaptioner(TrainedCaptioner):

@@ -70,7 +70,7 @@ def check_descriptions(descriptions: Sequence[str], tokenizer: str, *, keeps_sta
             "the descriptions", cause, "Shorten them, or set captioner=small or recogniser=prototypes."
         )
 
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #ba63ba12
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #96c51034
 class GatedCaptioner(nn.Module):
     """A `reader` whose memory is `memory_width` wide, and a gated GPT-2 `decoder`.
 
@@ -120,9 +120,10 @@ class GatedCaptioner(nn.Module):
         forcing: Forcing,
         hardware: Hardware = CPU,
         folder: Path | None = None,
+        watched: tuple[Clips, Tensor] | None = None,
     ) -> None:
         """Train on `clips` of `actions`. With a `folder`, leave the result there for `load_weights`."""
-        _fine_tune(self, clips, actions, schedule, forcing, hardware, folder)
+        _fine_tune(self, clips, actions, schedule, forcing, hardware, folder, watched)
 
     @torch.no_grad()
     def caption(self, clips: Clips, sampling: CaptionSampling, hardware: Hardware = CPU) -> Captions:
@@ -151,7 +152,7 @@ class GatedCaptioner(nn.Module):
             rows = [action_probabilities(self.prefixes(), c, self.tree, self.boundary) for _, c in contexts]
         return torch.cat(rows).clamp(min=1e-12).log()
 
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #f5757dbf
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #2133a054
 def _fine_tune(
     captioner: GatedCaptioner,
     clips: Clips,
@@ -160,16 +161,31 @@ def _fine_tune(
     forcing: Forcing,
     hardware: Hardware,
     folder: Path | None,
+    watched: tuple[Clips, Tensor] | None,
 ) -> None:
     with seeded(schedule.seed, "discriminator"):
         trainer = CaptionerTrainer(captioner, forcing, schedule.steps)
 
+    taught = CaptionerTrainer(captioner, Forcing(forcing="teacher"), schedule.steps)
+    validation = watched and (
+        lambda indices, step: taught(watched[0][indices], watched[1][indices].tolist(), step),
+        len(watched[1]),
+    )
     with feeding(clips, schedule, folder) as batch:
 
         def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
             return trainer(batch(indices, step), actions[indices].tolist(), step)
 
-        train(trainer, loss, len(clips), schedule, name="captioner", hardware=hardware, folder=folder)
+        train(
+            trainer,
+            loss,
+            len(clips),
+            schedule,
+            name="captioner",
+            hardware=hardware,
+            folder=folder,
+            validation=validation,
+        )
     if folder and current_team().leads:
         save_weights(captioner, folder)  # The discriminator has done its work.
 

@@ -50,7 +50,7 @@ class PlainReader(nn.Module):
         tokens = self.tokens(rows) + self.places[clips.is_goal.to(rows.device).long()]
         return self.norm(tokens.unflatten(2, (ROW_TOKENS, -1)).flatten(1, 2))
 
-# %% ../../../nbs/2_lap/details/captioner/05_small.ipynb #d7adfee2
+# %% ../../../nbs/2_lap/details/captioner/05_small.ipynb #f7f17801
 class SmallCaptioner(GatedCaptioner):
     """A gated captioner over features, whose decoder is `decoder_width` wide and is its own."""
 
@@ -105,12 +105,13 @@ class SmallCaptioner(GatedCaptioner):
         forcing: Forcing,
         hardware: Hardware = CPU,
         folder: Path | None = None,
+        watched: tuple[Clips, Tensor] | None = None,
     ) -> None:
         self.reader.discriminant.fit(clips.features, 2 * actions + clips.is_goal)
         warm_up = replace(schedule, learning_rate=4 * schedule.learning_rate, seed=schedule.seed + 1)
         super().fit(clips, actions, warm_up, Forcing(forcing="teacher"), hardware)
         self.decoder.language_model.requires_grad_(False)
-        super().fit(clips, actions, schedule, forcing, hardware, folder)
+        super().fit(clips, actions, schedule, forcing, hardware, folder, watched)
         self.decoder.language_model.requires_grad_(True)
         if folder and current_team().leads:
             save_weights(self, folder)

@@ -111,7 +111,7 @@ class TrainedCaptioner(Captioner):
         found = _each(self, "likelihoods", None, clips, compute)
         return torch.from_numpy(np.stack([np.frombuffer(b64decode(row), "<f4") for row in found]))
 
-# %% ../../../nbs/2_lap/details/captioner/04_trained.ipynb #22879167
+# %% ../../../nbs/2_lap/details/captioner/04_trained.ipynb #e208c0da
 def _train(captioner: TrainedCaptioner, data: TrainingData) -> Path:
     settings, (clips, actions) = data.settings, data.steps()
     name = dict(settings)["captioner"]
@@ -126,12 +126,22 @@ def _train(captioner: TrainedCaptioner, data: TrainingData) -> Path:
         forcing = Forcing(forcing="teacher")  # The other options mean nothing to it.
     models = [model_identity(name), model_identity(captioner.options.decoder)]
 
+    watched = data.watched(TrainingData.steps, by_window=False)
+
     def fit(folder: Path) -> None:
         with seeded(settings.seed, "captioner"):
             network = captioner.build(config)
-        network.fit(clips, actions, schedule, forcing, data.hardware, folder)
+        network.fit(clips, actions, schedule, forcing, data.hardware, folder, watched)
 
-    inputs = [config, models, clips.keys(), actions, schedule, forcing]
+    inputs = [
+        config,
+        models,
+        clips.keys(),
+        actions,
+        schedule,
+        forcing,
+        watched and [watched[0].keys(), watched[1]],
+    ]
     return trained_stage(data, "captioner", config, inputs, fit, [type(captioner)])
 
 

@@ -96,7 +96,7 @@ def _sample(
         output = model(input_ids=branches[:, None] % logits.shape[1], use_cache=True, **{name: cache})
     return tokens.cpu(), (total / lengths).cpu()
 
-# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #41012ceb
+# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #8c268e15
 _CACHED_TOKENS = 12_000
 
 
@@ -135,20 +135,37 @@ class VlmCaptioner(nn.Module):
         forcing: Forcing,
         hardware: Hardware = CPU,
         folder: Path | None = None,
+        watched: tuple[Clips, Tensor] | None = None,
     ) -> None:
         """Tune the LoRA layers by teacher forcing."""
         if forcing.forcing != "teacher":
             say("A hub: captioner is tuned by teacher forcing; professor forcing does not apply to it.")
 
-        def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
-            replies = [self.replies[action] for action in actions[indices].tolist()]
-            prompt = self._prompt(clip_frames(batch(indices, step), self.frames), hardware)
+        def terms(shown: Clips, truths: Tensor) -> dict[str, Tensor]:
+            replies = [self.replies[action] for action in truths.tolist()]
+            prompt = self._prompt(clip_frames(shown, self.frames), hardware)
             return {"caption": _reply_loss(self.model, prompt, replies, self.end)}
 
+        def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
+            return terms(batch(indices, step), actions[indices])
+
+        validation = watched and (
+            lambda rows, step: terms(watched[0][rows], watched[1][rows]),
+            len(watched[1]),
+        )
         with memory_advice("loading the captioner"):
             self._move(hardware)
         with feeding(clips, schedule, folder) as batch:
-            train(self, loss, len(clips), schedule, name="captioner", hardware=hardware, folder=folder)
+            train(
+                self,
+                loss,
+                len(clips),
+                schedule,
+                name="captioner",
+                hardware=hardware,
+                folder=folder,
+                validation=validation,
+            )
 
     @torch.no_grad()
     def caption(self, clips: Clips, sampling: CaptionSampling, hardware: Hardware = CPU) -> Captions:

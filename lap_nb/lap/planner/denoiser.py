@@ -24,7 +24,7 @@ from ...problem import settings
 from ...problem.parts import DecayOptions, describe_part
 from ...problem.settings import Count, Options, Rate, Share, Slot, Whole
 
-# %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #2bc536f0
+# %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #80ed419e
 @dataclass(frozen=True)
 class PlannerConfig:
     """The shape of a planner and its regularisation."""
@@ -42,15 +42,18 @@ class PlannerConfig:
     end_dropout: float = 0.0  # How often training hides one end's condition.
     condition_dropout: float = 0.0  # Of single entries of the conditions, in training.
     condition_noise: float = 0.0  # The deviation of noise on the standardised conditions, in training.
+    end_weight: float = 10.0  # In the squared error, of the first and the last row.
+    middle_weight: float = 1.0  # Likewise, of each row between them.
     seed: int = 0  # Of the initial weights.
 
-# %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #ab75fa50
+# %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #061e3368
 class Denoiser(Traced, nn.Module):
     """Subclass this, write `__init__(config, options)` and `forward`, and pass it as the `denoiser`."""
 
     Options: ClassVar[type[settings.Options]] = settings.Options
     role = "denoiser"
     signal: Tensor
+    end_weight, middle_weight = PlannerConfig.end_weight, PlannerConfig.middle_weight
 
     def __init__(self, actions: int, diffusion_steps: int) -> None:
         super().__init__()
@@ -73,7 +76,8 @@ class Denoiser(Traced, nn.Module):
         noisy = add_noise(clean, self.signal[steps, None, None], torch.randn_like(clean))
         guess = shaped(self(noisy, steps, conditions), self, "guess", clean.shape)
         errors = (guess - clean).square().sum(2)
-        return (10 * (errors[:, 0] + errors[:, -1]) + errors[:, 1:-1].sum(1)).mean()
+        ends, middle = errors[:, 0] + errors[:, -1], errors[:, 1:-1].sum(1)
+        return (self.end_weight * ends + self.middle_weight * middle).mean()
 
     def predictor(self, conditions: Conditions) -> Predict:
         """The function that `denoise` calls at each step."""
@@ -93,7 +97,7 @@ def shaped(value: Any, denoiser: Denoiser, what: str, shape: tuple[int, ...]) ->
         f"Return its {what} as a tensor of shape {tuple(shape)}.",
     )
 
-# %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #3890b7e9
+# %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #f9302692
 class SamplerOptions(Options):
     sampler: Literal["auto", "beam", "ddim", "ddpm"] = Field(
         "auto", description="`auto`: beam for the MLP, else DDIM."
@@ -108,10 +112,11 @@ class Sampling(SamplerOptions):
     seed: int = 0
     top_plans: Count = 5
     beam_width: Count = 8  # Raised to `top_plans` if that is larger.
+    draws: Count | None = None  # Takes the place of `samples`, when PDPP's metrics are wanted.
 
-# %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #5a789566
+# %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #20de97a9
 _PAPER_PLANNER = {
-    "denoiser": "unet", "planner_width": 256, "planner_batch": 128, "ema_decay": 0.995,
+    "denoiser": "unet", "planner_width": 256, "planner_batch": 128, "ema_decay": 0.0,
     "sampler": "ddpm", "samples": 1, "fix_ends": False, "decay": "none",
 }  # fmt: skip
 _PAPER_SCHEDULE_NAMES = (
@@ -133,7 +138,7 @@ def paper_planner(dataset: object) -> dict[str, Any]:
     schedule = PAPER_SCHEDULES.get(str(dataset), PAPER_SCHEDULES["niv"])
     return _PAPER_PLANNER | dict(zip(_PAPER_SCHEDULE_NAMES, schedule, strict=True))
 
-# %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #2c8e4fe9
+# %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #eeffea6f
 class PlannerOptions(SamplerOptions, DecayOptions):
     denoiser: Annotated[str, Slot(Denoiser)] = Field(
         "mlp", description="Our small network, or the paper's U-Net."
@@ -148,6 +153,11 @@ class PlannerOptions(SamplerOptions, DecayOptions):
     ema_decay: Share | None = Field(None, description="Of the weights' moving average; 0 turns it off.")
 
     @classmethod
+    def published(cls, dataset: object) -> dict[str, Any]:
+        """The authors' recipe, which the `paper` preset follows."""
+        return paper_planner(dataset)
+
+    @classmethod
     def defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         values = super().defaults(given)
         if given.get("denoiser") == "unet":
@@ -155,7 +165,7 @@ class PlannerOptions(SamplerOptions, DecayOptions):
         if given.get("preset") == "smoke":
             values |= {"planner_steps": 40, "samples": 2}
         if given.get("preset") == "paper":
-            values |= paper_planner(given.get("dataset"))
+            values |= cls.published(given.get("dataset"))
         return values
 
 # %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #34fbea82

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['planner_recipe', 'check_diffusion', 'fit_diffusion', 'load_diffusion', 'TextPlannerOptions', 'DiffusionPlanner']
 
-# %% ../../../nbs/2_lap/details/planner/03_trained.ipynb #ced3c206
+# %% ../../../nbs/2_lap/details/planner/03_trained.ipynb #9a3afd53
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -19,7 +20,7 @@ from ...core.training import Schedule
 from ...core.weights import load_weights
 from .denoiser import PlannerConfig, PlannerOptions, Sampling, fast_recipe
 from .mlp import MlpDenoiser
-from .model import PlanDiffusion
+from .model import PlanDiffusion, denoising_examples
 from lap_nb.problem.parts import (
     copy_stage,
     read_part,
@@ -68,7 +69,7 @@ def planner_recipe(
     )
     return PlannerConfig(actions, settings.horizon, condition_width, tasks=tasks, **fields), schedule
 
-# %% ../../../nbs/2_lap/details/planner/03_trained.ipynb #dcda0126
+# %% ../../../nbs/2_lap/details/planner/03_trained.ipynb #1b38acc8
 def check_diffusion(settings: CommonSettings) -> None:
     """Refuse what the model cannot do, before anything is trained."""
     options = PlannerOptions.of(settings)
@@ -82,26 +83,37 @@ def check_diffusion(settings: CommonSettings) -> None:
 
 def fit_diffusion(
     data: TrainingData,
-    pairs: Tensor,
+    conditions: Callable[[TrainingData], Tensor],
     *,
     visual: bool = False,
-    tasks: Tensor | None = None,
-    plans: Tensor | None = None,
+    with_tasks: bool = False,
+    rows: list[int] | None = None,
+    **fields: Any,
 ) -> PlanDiffusion:
-    """A model trained on the conditions `pairs` (windows, 2, width) of the training windows."""
-    plans = data.plans() if plans is None else plans
-    task_count = 0 if tasks is None else int(tasks.max()) + 1
+    """A model trained on the `conditions` (windows, 2, width) of the training windows.
+
+    `rows` are the steps of each true plan that it learns to give, and `fields` change its `PlannerConfig`.
+    """
+
+    def examples(part: TrainingData) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        starts, goals = conditions(part).unbind(1)
+        return starts, goals, part.plans()[:, rows or slice(None)], data.tasks(part) if with_tasks else None
+
+    (starts, goals, plans, tasks), watched = examples(data), data.watched(examples)
+    task_count = len({video.task for video in data.dataset.split("train")}) if with_tasks else 0
     config, schedule = planner_recipe(
-        data.settings, len(plans), len(data.dataset.actions), pairs.shape[2], visual=visual, tasks=task_count
+        data.settings, len(plans), len(data.dataset.actions), starts.shape[1], visual=visual, tasks=task_count
     )
+    config = replace(config, **fields)
     kind: Any = data.settings.classes["denoiser"]
     options = kind.Options.of(data.settings)
 
     def fit(folder: Path) -> None:
         model = PlanDiffusion(config, kind, options)
-        model.fit(pairs[:, 0], pairs[:, 1], plans, schedule, data.hardware, folder, tasks)
+        validation = watched and denoising_examples(model, *watched, data.hardware.device)
+        model.fit(starts, goals, plans, schedule, data.hardware, folder, tasks, validation)
 
-    inputs = [config, schedule, pairs, plans, tasks, options.model_dump(mode="json")]
+    inputs = [config, schedule, starts, goals, plans, tasks, watched, options.model_dump(mode="json")]
     return load_diffusion(trained_stage(data, "planner", asdict(config), inputs, fit, [kind]), data.settings)
 
 
@@ -113,7 +125,7 @@ def load_diffusion(folder: Path, settings: CommonSettings) -> PlanDiffusion:
     model.folder = folder
     return model
 
-# %% ../../../nbs/2_lap/details/planner/03_trained.ipynb #4336bab6
+# %% ../../../nbs/2_lap/details/planner/03_trained.ipynb #cbf0e1ec
 class TextPlannerOptions(PlannerOptions, TextOptions):
     fix_ends: bool = Field(True, description="Hold a recognised first or last action fixed in the plan.")
     planner_input: Literal["truth", "captions"] = Field(
@@ -137,11 +149,15 @@ class DiffusionPlanner(Planner):
     def trains_on_recognised_ends(self) -> bool:
         return self.options.planner_input == "captions"
 
-    def fit(self, data: TrainingData, pairs: Tensor | None = None) -> None:
-        """Train on the ends' embeddings, unless other conditions are given as `pairs`."""
+    def fit(self, data: TrainingData, conditions: Callable[[TrainingData], Tensor] | None = None) -> None:
+        """Train on the ends' embeddings, unless other `conditions` are given."""
         self.embeddings = description_embeddings(data)
-        ends = data.plans()[:, [0, -1]] if data.recognised_ends is None else data.recognised_ends
-        self.diffusion = fit_diffusion(data, self.embeddings[ends] if pairs is None else pairs)
+
+        def embedded(part: TrainingData) -> Tensor:
+            ends = part.recognised_ends
+            return self.embeddings[part.plans()[:, [0, -1]] if ends is None else ends]
+
+        self.diffusion = fit_diffusion(data, conditions or embedded)
 
     def save(self, folder: Path) -> None:
         write_tensors(folder / "embeddings", {"embeddings": self.embeddings})
