@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api.ipynb #9acc42e5
+# %% ../nbs/api.ipynb #c1677760
 from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
@@ -21,7 +21,9 @@ _HOMES = {
     "Plans": "answering.plans",
     "score": "foreign.predictions",
     "sweep": "batch.sweeps",
-    "compare": "reports.comparing",
+    "compare": "reports.main_table",
+    "diagnose": "diagnosis.diagnose",
+    "reproduce": "batch.reproduction",
     "figures": "reports.report",
     "explore": "explorer.widget",
     "load_dataset": "runs.runner",

@@ -35,6 +35,7 @@ answering foreign jupyter
 authoring
 reports
 batch benchmarks explorer
+diagnosis
 cli
 """
 LEVEL = {package: level for level, line in enumerate(LAYERS.split("\n")) for package in line.split()}

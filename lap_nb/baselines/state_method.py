@@ -122,7 +122,25 @@ def state_schedule(
         recipe = Schedule(usual, batch, rate, usual // 20, weight_decay=weight_decay, clip_norm=1.0)
     return run_schedule(recipe, settings, steps=steps)
 
-# %% ../../nbs/5_baselines/details/00_state_method.ipynb #0c5d11cf
+# %% ../../nbs/5_baselines/details/00_state_method.ipynb #c652bcfd
+def _departures(method: Method, dataset: Dataset) -> list[str]:
+    swaps = [
+        f"states: our own sentences under {method.options.text_encoder}, instead of the authors' own",
+        "features: standardised",
+        "checkpoint: the last, instead of the best on the test split",
+        "task head: no dropout",
+    ]
+    published = method.Options.defaults({"preset": "paper", "dataset": dataset.name})
+    swaps += [
+        f"{name}: {ours} instead of {published[name]}"
+        for name, ours in method.options
+        if published.get(name, ours) != ours
+    ]
+    if method.settings.preset != "paper" or any(n.endswith("_steps") and v for n, v in method.options):
+        swaps.append("schedule: shortened, instead of 500 epochs")
+    return swaps
+
+# %% ../../nbs/5_baselines/details/00_state_method.ipynb #94556dbe
 class StateMethod(Method):
     """Trains a `network_class` on the bank, and decodes its scores."""
 
@@ -151,21 +169,7 @@ class StateMethod(Method):
         return ["The data has no state graphs, so each action's description stood in for its two states."]
 
     def departures(self, dataset: Dataset) -> list[str]:
-        swaps = [
-            f"states: our own sentences under {self.options.text_encoder}, instead of the authors' own",
-            "features: standardised",
-            "checkpoint: the last, instead of the best on the test split",
-            "task head: no dropout",
-        ]
-        published = self.Options.defaults({"preset": "paper", "dataset": dataset.name})
-        swaps += [
-            f"{name}: {ours} instead of {published[name]}"
-            for name, ours in self.options
-            if published.get(name, ours) != ours
-        ]
-        if self.settings.preset != "paper" or any(n.endswith("_steps") and v for n, v in self.options):
-            swaps.append("schedule: shortened, instead of 500 epochs")
-        return swaps
+        return _departures(self, dataset)
 
     def fit(self, data: TrainingData) -> None:
         def examples(part: TrainingData) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['USUAL', 'KEYS', 'race', 'write_dataset', 'measure_run', 'measure_scaling', 'measure_asking', 'bench', 'summary']
 
-# %% ../../nbs/lib/benchmarks/02_bench.ipynb #f5727fc0
+# %% ../../nbs/lib/benchmarks/02_bench.ipynb #c89da4da
 import multiprocessing
 import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -45,6 +44,7 @@ from ..lap.captioner.model import GatedCaptioner
 from ..lap.captioner.trained import captioner_schedule
 from ..problem.descriptions import describe_actions
 from ..problem.training_data import TrainingData, make_observer
+from ..reports.cost import peak_memory
 from ..runs.presets import resolve_settings
 from ..runs.runner import run
 from ..runs.saving import describe_machine
@@ -88,26 +88,18 @@ def write_dataset(folder: Path, videos: int, actions: int, width: int) -> None:
     table = pd.DataFrame(rows, columns=["video", "task", "split", "action", "start", "end"])
     table.to_csv(folder / "steps.csv", index=False)
 
-# %% ../../nbs/lib/benchmarks/02_bench.ipynb #b1f80106
+# %% ../../nbs/lib/benchmarks/02_bench.ipynb #c6903606
 def measure_run(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The `seconds`, `cpu_seconds` and peak `gigabytes` of `lap_nb.run(**settings)`, and if it `finished`."""
-    import psutil
-
     context: Any = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
     context.set_forkserver_preload([run.__module__, "transformers.modeling_utils"])
     worker = context.Process(target=run, kwargs=settings)
     worker.start()
     began = time.perf_counter()
-    peak, busy = 0, 0.0
-    with suppress(psutil.NoSuchProcess):
-        watched = psutil.Process(worker.pid)
-        while worker.is_alive():
-            peak = max(peak, watched.memory_info().rss)
-            busy = sum(watched.cpu_times()[:2])
-            worker.join(0.02)
+    gigabytes, busy = peak_memory(worker.pid, lambda: not worker.is_alive())
     worker.join()
     seconds = time.perf_counter() - began
-    return {"seconds": seconds, "cpu_seconds": busy, "gigabytes": peak / 1e9, "finished": not worker.exitcode}
+    return {"seconds": seconds, "cpu_seconds": busy, "gigabytes": gigabytes, "finished": not worker.exitcode}
 
 
 def measure_scaling(

@@ -258,8 +258,13 @@ def _resume(state: TrainingState, checkpoint: Path, name: str) -> None:
         except LapError as damage:
             say(f"Training the {name} from the start. {damage.source} {damage.cause}.")
 
-# %% ../../nbs/lib/core/08_training.ipynb #25bf9b89
+# %% ../../nbs/lib/core/08_training.ipynb #2d1feed6
 VALIDATIONS = 20
+
+
+def _validation_is_due(step: int, just_taken: int, steps: int) -> bool:
+    times = min(VALIDATIONS, math.ceil(steps / 10))
+    return times * step // steps > times * (step - just_taken) // steps
 
 
 def _open_curves(folder: Path, first_step: int) -> Curves:
@@ -282,7 +287,7 @@ def _validation_loss(state: TrainingState, validation: Examples, hardware: Hardw
     state.model.train()
     return totals
 
-# %% ../../nbs/lib/core/08_training.ipynb #c16fe705
+# %% ../../nbs/lib/core/08_training.ipynb #710a44eb
 def train(
     model: nn.Module,
     loss: Loss,
@@ -318,8 +323,7 @@ def train(
                     _check_finite(terms.values(), name, step)
                     if curves and step % max(1, schedule.steps // 1000) == 0:
                         curves.log(step, {f"{name}/{term}": value for term, value in terms.items()})
-                before, after = (VALIDATIONS * (state.step - n) // schedule.steps for n in (len(stretch), 0))
-                if curves and validation and after > before:
+                if curves and validation and _validation_is_due(state.step, len(stretch), schedule.steps):
                     found = _validation_loss(state, validation, hardware)
                     curves.log(state.step - 1, {f"{name}/{term}, validation": found[term] for term in found})
                 history += stretch

@@ -6,13 +6,13 @@
 __all__ = ['LENGTHS', 'make_questions', 'windows_of', 'unseen_tasks', 'scored_videos', 'training_videos', 'shows_truth',
            'disturbances_of', 'conditions_of', 'abilities_needed']
 
-# %% ../../nbs/1_problem/05_questions.ipynb #314c630b
+# %% ../../nbs/1_problem/05_questions.ipynb #043f00e7
 from collections.abc import Sequence
 
 from ..core.fingerprints import fingerprint
 from ..core.messages import LapError
 from .dataset import Dataset, Split, Video
-from .settings import SMOKE_VIDEOS, CommonSettings
+from .settings import SMOKE_VIDEOS, CommonSettings, Trial
 from .windows import Window, make_windows
 
 # %% ../../nbs/1_problem/05_questions.ipynb #7ee7e50c
@@ -74,13 +74,13 @@ def training_videos(dataset: Dataset, settings: CommonSettings, unseen: Sequence
         kept.update(names[: settings.unseen_videos if task in unseen else settings.train_videos])
     return tuple(video for video in dataset.videos if video.name in kept and video.split != "test")
 
-# %% ../../nbs/1_problem/05_questions.ipynb #593cff8d
+# %% ../../nbs/1_problem/05_questions.ipynb #02766f7c
 def shows_truth(settings: CommonSettings) -> bool:
     """Whether every clip comes with its true action."""
     return getattr(settings, "recogniser", None) == "truth"
 
 
-def disturbances_of(settings: CommonSettings) -> dict[str, str]:
+def disturbances_of(settings: Trial) -> dict[str, str]:
     """Each setting that disturbs the scored observations, with what it does in words."""
     shift = f"observations {abs(settings.test_shift)} s {'late' if settings.test_shift > 0 else 'early'}"
     said = {

@@ -59,7 +59,7 @@ class Slot:
 
     base: type
 
-# %% ../../nbs/1_problem/details/01_settings.ipynb #0d8b3bf8
+# %% ../../nbs/1_problem/details/01_settings.ipynb #134d3e73
 class _Run(Options):
     dataset: str = Field(description="The dataset.")
     data: File = Field(None, description="Its folder. The demo needs none.")
@@ -93,7 +93,7 @@ class _Question(Options):
 class Trial(Options):
     """What changes how a trained method is tested. A method is built without these."""
 
-    test_videos: Count | None = Field(None, description="Score only this many videos; `smoke` scores 5.")
+    test_videos: Count | None = Field(None, description="Score only this many videos; `smoke` scores 3.")
     test_noise: Amount = Field(0.0, description="Noise on the scored features, in their standard deviations.")
     test_shift: int = Field(0, description="Move each scored observation this many seconds later.")
     wrong_ends: Share = Field(0.0, description="The share of scored ends that show another action.")
@@ -139,8 +139,8 @@ class _Data(Options):
     check_rate: bool = Field(True, description="Stop if the labels show that the features have another rate.")
     descriptions: str = Field("elaborated", description="`elaborated`, `names`, or a descriptions file.")
 
-# %% ../../nbs/1_problem/details/01_settings.ipynb #1f71bfbb
-SMOKE_VIDEOS = 5
+# %% ../../nbs/1_problem/details/01_settings.ipynb #1447b88f
+SMOKE_VIDEOS = 3
 
 
 class CommonSettings(_Data, Trial, _Question, _Run):

@@ -42,7 +42,7 @@ class Shown:
 class NothingToShow(Exception):
     """None of an exhibit's runs could be had; the reasons are already recorded."""
 
-# %% ../../nbs/lib/reports/07_exhibits.ipynb #45291101
+# %% ../../nbs/lib/reports/07_exhibits.ipynb #ad706612
 def _warnings(study: Study, metrics: Sequence[Mapping[str, Any]]) -> list[str]:
     settings, dataset = study.settings, study.dataset
     horizons = sorted({each["settings"]["horizon"] for each in metrics} or {settings.horizon})
@@ -59,7 +59,8 @@ def _warnings(study: Study, metrics: Sequence[Mapping[str, Any]]) -> list[str]:
         each["swaps"] for each in metrics
     )
     notes += dataset.caveats
-    notes += [caveat for each in metrics for caveat in each["caveats"]]
+    # The disturbances of an evaluation are on its plot's axes.
+    notes += [caveat for each in metrics if "evaluated" not in each for caveat in each["caveats"]]
     if flagged := sorted({each["settings"]["method"] for each in metrics if each["uses_test_labels"]}):
         notes.append(f"Uses test labels: {', '.join(flagged)}.")
     if len({each["settings"].get("unseen_fold") for each in metrics}) > 1:  # The folds are pooled.
@@ -70,7 +71,7 @@ def _warnings(study: Study, metrics: Sequence[Mapping[str, Any]]) -> list[str]:
 def _absence(title: str, gaps: Iterable[tuple[str, str]]) -> Shown:
     return Shown("\n".join([f"Not made: {title}.", *(f"{why} It would take:\n  {how}" for why, how in gaps)]))
 
-# %% ../../nbs/lib/reports/07_exhibits.ipynb #9e595a13
+# %% ../../nbs/lib/reports/07_exhibits.ipynb #a03621cb
 @dataclass(eq=False)
 class _Evidence:
     """What has been gathered on one question: the runs `used`, and the `gaps`."""
@@ -98,7 +99,8 @@ class _Evidence:
         """A run that the exhibit cannot do without."""
         run = self.study.run(**changes)
         if all(run is not other for _, other in self.used):
-            self.used.append(({"method": "lap"} | changes, run))
+            asked = changes.pop("asked", {})
+            self.used.append(({"method": "lap"} | changes | asked, run))
         return run
 
     def runs(self, variants: Mapping[str, Mapping[str, Any]], **shared: Any) -> dict[str, Run]:

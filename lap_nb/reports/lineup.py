@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['FLAG', 'Traits', 'Item', 'ASKED', 'line_up']
 
-# %% ../../nbs/lib/reports/04_lineup.ipynb #34acc8d5
+# %% ../../nbs/lib/reports/04_lineup.ipynb #828a0b74
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..core.fingerprints import fingerprint
-from ..problem.settings import FRAME_SETTINGS, CommonSettings
+from ..problem.questions import disturbances_of
+from ..problem.settings import FRAME_SETTINGS, CommonSettings, Trial
 from .pools import Pool, fold_of
 from ..runs.run_folder import Run
 
-# %% ../../nbs/lib/reports/04_lineup.ipynb #fe744d35
+# %% ../../nbs/lib/reports/04_lineup.ipynb #33b38b09
 FLAG = " (uses test labels)"
 Traits = dict[str, Any]
 Item = TypeVar("Item")
@@ -29,6 +30,10 @@ def _traits(run: Run) -> Traits:
         used -= FRAME_SETTINGS
     settings = {name: value for name, value in metrics["settings"].items() if name in used}
     classes = {slot: kind.get("code") for slot, kind in (metrics.get("classes") or {}).items()}
+    evaluated = metrics.get("evaluated", {})  # How its training differed from its test.
+    settings |= {"trained_on": evaluated["data"]} if "data" in evaluated else {}
+    if evaluated.get("horizon", settings["horizon"]) != settings["horizon"]:
+        settings["trained_horizon"] = evaluated["horizon"]
     return settings | {
         "uses_test_labels": metrics["uses_test_labels"],
         "code": fingerprint(classes, metrics.get("code_fingerprint"))[:8],
@@ -103,9 +108,18 @@ def _told_apart(
                 labels[number] = _named(labels[number], facts[number], dict.fromkeys(told))
     return labels
 
-# %% ../../nbs/lib/reports/04_lineup.ipynb #e4d51945
+# %% ../../nbs/lib/reports/04_lineup.ipynb #46374142
 ASKED = ("dataset", "horizon", "question", "give_task", "train_videos", "unseen_videos", "evaluate_on")
-_WINDOWS = ("vocabulary", "split_file", "split_seed", "folds", "short_videos", "per_second", "demo_videos")
+_WINDOWS = (
+    "vocabulary",
+    "split_file",
+    "split_seed",
+    "folds",
+    "short_videos",
+    "per_second",
+    "demo_videos",
+    "test_videos",
+)
 
 
 def _question(pool: Pool) -> str:
@@ -128,6 +142,7 @@ def _question(pool: Pool) -> str:
         f"unseen_videos={unseen_videos}": folds and unseen_videos,
         "not every pair of folds": len(pool.folds) < len(pool.video_folds) * len(pool.unseen_folds),
         "validation": split == "val",
+        **dict.fromkeys(disturbances_of(Trial.model_construct(**run.metrics["settings"])).values(), True),
     }
     return ", ".join(part for part, holds in parts.items() if holds)
 
@@ -147,7 +162,7 @@ def _columns(pools: Sequence[Pool]) -> dict[str, list[Pool]]:
     )
     return {labels[number]: columns[number] for number in order}
 
-# %% ../../nbs/lib/reports/04_lineup.ipynb #a38fd347
+# %% ../../nbs/lib/reports/04_lineup.ipynb #28e8a40a
 _SEEN = ("preset", "observation", "features", "media", "frame_encoder", "frame_size", "frames_per_glimpse",
          "feature_rate", "top_plans")  # fmt: skip
 _DIGESTS = ("code", "data digest", "release", "files digest")
@@ -155,7 +170,7 @@ _DIGESTS = ("code", "data digest", "release", "files digest")
 
 def _varied(everyone: Sequence[Traits], method: str) -> list[str]:
     own = [traits for traits in everyone if traits["method"] == method]
-    apart = {*ASKED, "history", *_WINDOWS, *_DIGESTS, "uses_test_labels"}
+    apart = {*ASKED, "history", *{*Trial.model_fields} - {"draws"}, *_WINDOWS, *_DIGESTS, "uses_test_labels"}
     options = [name for traits in own for name in traits if name not in apart]
     varied = []
     for group in _grouped(everyone, lambda traits: traits["dataset"]):
@@ -174,6 +189,7 @@ def line_up(runs: Iterable[Run]) -> dict[str, dict[str, Pool]]:
     labels = []
     for traits, (_, pool) in zip(facts, cells, strict=True):
         names = varied[traits["method"]] + pool.runs[0].metrics.get("replaced", [])
+        names += ["trained_on", "trained_horizon"]
         labels.append(_named(traits["method"], traits, dict.fromkeys(names)))
         traits |= {"folder": pool.runs[0].folder.name, "path": pool.runs[0].folder}
     last_resorts = ([name] for name in (*_DIGESTS, "folder", "path"))

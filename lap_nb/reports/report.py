@@ -33,7 +33,7 @@ from .theme import output_files, theme
 from ..runs.catalogue import built_in_options, choose_classes, further_groups, joined
 from ..runs.presets import resolve_settings
 
-# %% ../../nbs/lib/reports/09_report.ipynb #a3034748
+# %% ../../nbs/lib/reports/09_report.ipynb #9d096d9e
 @dataclass(frozen=True, eq=False)
 class Report:
     """A `study`, the folder `out` for its exhibits, and the notebook (`question`) that is making them."""
@@ -53,6 +53,7 @@ class Report:
     def _record(self, **entry: Any) -> None:
         options = {
             "captioners": ",".join(self.captioners) or None,
+            "methods": ",".join(map(str, self.study.chosen)) or None,
             "quick": self.quick or None,
             "bare": self.bare or None,
         }
@@ -99,7 +100,7 @@ class Report:
         settings = self.study.settings
         return f"{self.study.dataset!r}; {settings.preset} preset, seed {settings.seed}"
 
-# %% ../../nbs/lib/reports/09_report.ipynb #06582278
+# %% ../../nbs/lib/reports/09_report.ipynb #6fa6f84c
 def _switch(name: str, value: object) -> bool:
     try:
         return TypeAdapter(bool).validate_python(value)
@@ -115,12 +116,13 @@ def make_report(
     quick: bool = False,
     bare: bool = False,
     captioners: str | Sequence[str] = (),
+    methods: str | Sequence[Any] = (),
     **settings: Any,
 ) -> Report:
     """A report on the dataset that `settings` and `config` name."""
     known = [*joined(further_groups(choose_classes(settings))).model_fields, *built_in_options()]
     for name in sorted({*settings} - {*known}):
-        own = ["out", "config", "cached_only", "quick", "bare", "captioners"]
+        own = ["out", "config", "cached_only", "quick", "bare", "captioners", "methods"]
         raise LapError(f"setting {name!r}", "is not known", suggest(name, dict.fromkeys(own + known)))
     for captioner in as_names(captioners):
         resolve_settings(settings | {"captioner": captioner}, config)
@@ -129,7 +131,10 @@ def make_report(
         check_output(folder, config)
         check_replaceable(folder / "README.md")
         read_index(folder)
-    study = Study(settings, config, cached_only=_switch("cached_only", cached_only), out=out)
+    chosen = as_names(methods) if isinstance(methods, str) else methods
+    for method in chosen:
+        choose_classes({"method": method})
+    study = Study(settings, config, cached_only=_switch("cached_only", cached_only), out=out, methods=chosen)
     return Report(study, folder, quick, as_names(captioners), bare=_switch("bare", bare))
 
 # %% ../../nbs/lib/reports/09_report.ipynb #dd3cddae
@@ -171,7 +176,7 @@ def run_cells(notebook: nbformat.NotebookNode, report: Report | None, name: str)
         shown = [] if value is None else [formatter.format(value)[0]]
         cell.outputs = [nbformat.v4.new_output("execute_result", data) for data in shown]
 
-# %% ../../nbs/lib/reports/09_report.ipynb #88a2418f
+# %% ../../nbs/lib/reports/09_report.ipynb #cda3f404
 def figures(
     *,
     out: str | Path,
@@ -186,7 +191,8 @@ def figures(
     `settings` and `config` are as for `lap_nb.run`, and must name the `dataset`. With `cached_only`, no run
     is started. `only` names some of the analyses, `captioners` lists further captioners to compare, `quick`
     shortens the grids, and `notebooks` is a folder in which to keep the executed notebooks. `method` adds a
-    class of your own to the comparison, and `bare` also saves each plot at a column's width, with no caption.
+    class of your own to the analyses that compare methods, and `methods` lists those to compare. `bare` also
+    saves each plot at a column's width, with no caption.
     """
     chosen = questions(only)
     if notebooks:

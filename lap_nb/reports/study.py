@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MISSED', 'Missing', 'command_line', 'PooledRun', 'Study', 'distinct_ends', 'end_rouge', 'missed_ends', 'wordings']
 
-# %% ../../nbs/lib/reports/06_study.ipynb #37f2f966
+# %% ../../nbs/lib/reports/06_study.ipynb #04d25592
 import os
 import shlex
 import shutil
@@ -37,7 +37,17 @@ from ..problem.questions import abilities_needed, scored_videos, shows_truth, wi
 from ..problem.scoring import summarise
 from ..problem.training_data import data_fingerprint
 from ..problem.windows import Window, make_windows
-from ..runs.catalogue import METHODS, Settings, default_settings, method_of, own_classes, uses_labels
+from lap_nb.runs.catalogue import (
+    METHODS,
+    Settings,
+    choose_classes,
+    default_settings,
+    method_of,
+    own_classes,
+    server_options,
+    uses_labels,
+)
+from ..runs.evaluation import evaluate
 from ..runs.presets import all_settings, read_config, resolve_settings
 from ..runs.run_folder import Run
 from ..runs.runner import run_dataset, run_settings
@@ -71,7 +81,7 @@ def command_line(verb: str, values: Mapping[str, Any]) -> str:
             pairs.append(f"{name}={value}")
     return shlex.join(["lap-nb", verb, *flags, *(["--set", *pairs] if pairs else [])])
 
-# %% ../../nbs/lib/reports/06_study.ipynb #ae5e4baf
+# %% ../../nbs/lib/reports/06_study.ipynb #e2ff13dd
 def _share_weights(run: Run, store: Path) -> None:
     with suppress(OSError, LapError):  # Without hard links the copies simply stay.
         store.mkdir(exist_ok=True)
@@ -83,6 +93,13 @@ def _share_weights(run: Run, store: Path) -> None:
             else:
                 twin.unlink(missing_ok=True)
                 os.link(file, twin)
+
+
+def _named_again(settings: Settings) -> dict[str, Any]:
+    """What a run folder is never trusted with: the user's classes, and any server."""
+    return own_classes(settings) | {
+        name: value for name, value in settings if name in server_options() and value
+    }
 
 
 def _finished(folder: Path) -> Run | None:
@@ -110,7 +127,7 @@ class PooledRun(Run):
             self.metrics = self.metrics | summarise(self.predictions)
             self.metrics |= {"settings": self.metrics["settings"] | {"fold": None}, "blind_sr": None}
 
-# %% ../../nbs/lib/reports/06_study.ipynb #86be703e
+# %% ../../nbs/lib/reports/06_study.ipynb #360cc2eb
 class _Subject:
     """One dataset with its base settings, and the commands that would supply what it lacks."""
 
@@ -121,7 +138,9 @@ class _Subject:
         *,
         cached_only: bool = False,
         out: object = None,
+        methods: Sequence[Any] = (),
     ) -> None:
+        self.chosen = list(methods)
         self.given, self.config, self.cached_only, self.out = dict(given), config, cached_only, out
         self.settings = settings = all_settings(given, config)
         self.cache = open_cache(settings.cache)
@@ -164,25 +183,44 @@ class _Subject:
             why = "The dataset's folder has annotations but no features or videos (see docs/data.md)."
             raise Missing(why, self.command(features="FOLDER_OF_FEATURES"))
 
-# %% ../../nbs/lib/reports/06_study.ipynb #4eecd436
-class Study(_Subject):
-    """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
-
+# %% ../../nbs/lib/reports/06_study.ipynb #1a50065b
+class _Methods(_Subject):
     def methods(self, *, labelled: bool) -> dict[str, dict[str, Any]]:
         """The changes that choose each method which does, or does not, use test labels; the user's too."""
-        kinds: dict[str, Any] = METHODS | {self.settings.method: method_of(self.settings)}
+        values = [*(self.chosen or METHODS)]
+        if "method" in self.settings.model_fields_set:
+            values.append(
+                self.given.get("method", own_classes(self.settings).get("method", self.settings.method))
+            )
+        kinds = [
+            value if value in METHODS else choose_classes({"method": value})["method"] for value in values
+        ]
+        usual = {default_settings(kind).method: default_settings(kind) for kind in kinds}
+        named = {default_settings(kind).method: value for kind, value in zip(kinds, values, strict=True)}
         needed = {*abilities_needed(self.settings)}
-        usual = {name: default_settings(name if name in METHODS else kind) for name, kind in kinds.items()}
         return {
-            name: {"method": name if name in METHODS else self.given.get("method", kind)}
-            for name, kind in kinds.items()
-            if uses_labels(usual[name]) == labelled and kind.abilities(usual[name]) >= needed
+            name: {"method": named[name]}
+            for name, settings in usual.items()
+            if uses_labels(settings) == labelled and method_of(settings).abilities(settings) >= needed
         }
+
+    def focus(self, *usual: str) -> dict[str, dict[str, Any]]:
+        """The same for a figure with room for few methods: those that the user named, or else the `usual`."""
+        every = self.methods(labelled=False) | self.methods(labelled=True)
+        own = [self.settings.method] if "method" in self.settings.model_fields_set else []
+        return every if self.chosen else {name: every[name] for name in own or usual if name in every}
+
+# %% ../../nbs/lib/reports/06_study.ipynb #f5cf78f8
+class Study(_Methods):
+    """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
+
+    def settings_of(self, run: Run) -> Settings:
+        """The settings of one of this study's runs, or of one of its folds."""
+        return next(settings for settings, known in self._runs.items() if run in (known, *known.folds))
 
     def load(self, run: Run) -> Method:
         """The trained method of one of this study's runs, or of one of its folds."""
-        (settings,) = (settings for settings, known in self._runs.items() if run in (known, *known.folds))
-        return load_method(run, self.settings.device, 1, **own_classes(settings))
+        return load_method(run, self.settings.device, 1, **_named_again(self.settings_of(run)))
 
     @cached_property
     def _data_digests(self) -> dict[int | None, str]:
@@ -222,7 +260,18 @@ class Study(_Subject):
             _share_weights(run, self.cache.root / "runs" / "weights")
         return run
 
-    def run(self, **changes: Any) -> PooledRun:
+    def _evaluated(self, run: Run, settings: Settings, asked: Mapping[str, Any]) -> Run:
+        folder = run.folder.with_name(fingerprint(run.folder.name, dict(asked)))
+        if (found := _finished(folder)) and (self.cached_only or is_reusable(settings.classes.values())):
+            return found
+        if self.cached_only:
+            raise Missing("The run is not in the cache, and no run was to be started.", self.command())
+        here = settings.model_dump(include={"cache", "device", "precision"})
+        if run.metrics["settings"]["data"] != settings.data:  # It has moved since.
+            here |= settings.model_dump(include={"data", "features"})
+        return evaluate(run, out=folder, **_named_again(settings), **here, **asked)
+
+    def run(self, asked: Mapping[str, Any] | None = None, **changes: Any) -> PooledRun:
         """The run with the study's settings and `changes`. Raises `Missing` if it cannot be had."""
         given = self.given | {"method": "lap"} | changes
         settings = resolve_settings(given, self.config, tolerated=used_options(self.settings))
@@ -230,7 +279,11 @@ class Study(_Subject):
             self._check_possible(settings)
             folds = [settings.model_copy(update={"fold": fold}) for fold in self.datasets]
             self._runs[settings] = PooledRun([*map(self._fold_run, folds)])
-        return self._runs[settings]
+        if not asked:
+            return self._runs[settings]
+        if not self._runs[settings].metrics["has_model"]:
+            return self.run(**changes | dict(asked))
+        return PooledRun([self._evaluated(fold, settings, asked) for fold in self._runs[settings].folds])
 
 # %% ../../nbs/lib/reports/06_study.ipynb #aa8262f5
 def distinct_ends(windows: Sequence[Window]) -> dict[int, Glimpse]:

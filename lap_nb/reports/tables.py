@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['ROWS_ON_A_PAGE', 'Estimate', 'markdown_text', 'latex_text', 'as_csv', 'Table']
 
-# %% ../../nbs/lib/reports/01_tables.ipynb #8d1e6d9a
+# %% ../../nbs/lib/reports/01_tables.ipynb #6c09ddf8
 import csv
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,25 +21,30 @@ import pandas as pd
 from ..core.files import write_output
 from ..core.messages import Bold, html_table
 
-# %% ../../nbs/lib/reports/01_tables.ipynb #ce356fa4
+# %% ../../nbs/lib/reports/01_tables.ipynb #79c10221
 @dataclass(frozen=True)
 class Estimate:
     """A `value` with its 95% interval."""
 
     value: float
-    low: float
-    high: float
+    low: float = math.nan
+    high: float = math.nan
     signed: bool = False
     digits: int = 1
     best: bool = False
+    sd: float | None = None
 
     def __str__(self) -> str:
         form = f"{'+' if self.signed else ''}z.{self.digits}f"
-        return f"{self.value:{form}} [{self.low:{form}}, {self.high:{form}}]"
+        if self.sd is not None:
+            return f"{self.value:{form}} ± {self.sd:.{self.digits}f}"
+        interval = "" if math.isnan(self.low) else f" [{self.low:{form}}, {self.high:{form}}]"
+        return f"{self.value:{form}}{interval}"
 
-    def columns(self, name: str) -> dict[str, float]:
+    def columns(self, name: str) -> dict[str, float | None]:
         """The three numbers, as columns for a program to read."""
-        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+        low, high = (None, None) if math.isnan(self.low) else (self.low, self.high)
+        return {name: self.value, f"{name}_low": low, f"{name}_high": high}
 
 
 def _shown(cell: Any) -> str:
@@ -50,7 +56,7 @@ def _shown(cell: Any) -> str:
         return Bold(cell)
     return f"{cell:,g}" if isinstance(cell, int | float) else " ".join(str(cell).split())
 
-# %% ../../nbs/lib/reports/01_tables.ipynb #ce17c4b8
+# %% ../../nbs/lib/reports/01_tables.ipynb #01f8b2f9
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {char: f"{{{char}}}" for char in "[]*"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
     "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}",
@@ -89,10 +95,13 @@ def _markdown_cell(text: str) -> str:
 def _latex_cell(cell: Any) -> str:
     if not isinstance(cell, Estimate):
         return latex_text(_shown(cell))
-    value, interval = str(cell).replace("-", "$-$").replace("+", "$+$").split(" ", 1)
-    return (rf"\textbf{{{value}}}" if cell.best else value) + rf" {{\scriptsize {interval}}}"
+    text = str(cell).replace("-", "$-$").replace("+", "$+$").replace("±", r"$\pm$")
+    value, _, spread = text.partition(" ")
+    return (rf"\textbf{{{value}}}" if cell.best else value) + (
+        rf" {{\scriptsize {spread}}}" if spread else ""
+    )
 
-# %% ../../nbs/lib/reports/01_tables.ipynb #95d91de8
+# %% ../../nbs/lib/reports/01_tables.ipynb #194764b2
 ROWS_ON_A_PAGE = 32
 
 
@@ -112,7 +121,7 @@ def _latex_head(columns: Sequence[Any]) -> list[str]:
     return [" & ".join(groups) + r" \\", " ".join(rules), _latex_line(name for _, name in columns)]
 
 
-def _latex(frame: pd.DataFrame, caption: str, breaks: Sequence[int]) -> list[str]:
+def _latex(frame: pd.DataFrame, caption: str, breaks: Sequence[int], label: str) -> list[str]:
     head = [r"\toprule", *_latex_head(list(frame.columns)), r"\midrule"]
     rows = enumerate(frame.itertuples(index=False))
     body = [
@@ -127,14 +136,15 @@ def _latex(frame: pd.DataFrame, caption: str, breaks: Sequence[int]) -> list[str
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
     for first in range(0, len(body), ROWS_ON_A_PAGE):
         lines += [
-            r"\begin{table}", rf"\caption{{{'Continued.' if first else caption}}}", r"\smallskip\centering",
+            r"\begin{table}", rf"\caption{{{'Continued.' if first else caption}}}",
+            *([rf"\label{{{label}}}"] if label and not first else []), r"\smallskip\centering",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{alignment}}}", *head, *body[first : first + ROWS_ON_A_PAGE],
             r"\bottomrule", r"\end{tabular}}", r"\end{table}",
         ]  # fmt: skip
     return lines
 
-# %% ../../nbs/lib/reports/01_tables.ipynb #0a507daa
+# %% ../../nbs/lib/reports/01_tables.ipynb #8f80b8c9
 @dataclass(frozen=True, eq=False)
 class Table:
     """A `frame` with the words that must travel with it. In LaTeX, the rows `breaks` get a rule above."""
@@ -144,10 +154,11 @@ class Table:
     source: str
     notes: tuple[str, ...] = ()
     breaks: tuple[int, ...] = ()
+    label: str = ""  # For LaTeX's \ref.
 
     @property
     def heading(self) -> str:
-        return f"{self.title}. {self.source}."
+        return f"{self.title.removesuffix('.')}. {self.source}."
 
     def _rows(self) -> list[list[str]]:
         return [list(map(_shown, row)) for row in [self.frame.columns, *self.frame.itertuples(index=False)]]
@@ -182,7 +193,7 @@ class Table:
 
     def latex(self) -> str:
         caption = latex_text(" ".join([self.heading, *self.notes]))
-        return "\n".join(_latex(self.frame, caption, self.breaks)) + "\n"
+        return "\n".join(_latex(self.frame, caption, self.breaks, self.label)) + "\n"
 
     def save(self, folder: Path, name: str) -> list[str]:
         """Write the table in `folder` in three formats, and return the file names."""

@@ -45,7 +45,7 @@ class Forcing(Options):
     )
     free_running_loss: bool = Field(False, description="Apply the token loss to free-running captions.")
 
-# %% ../../../nbs/2_lap/details/captioner/00_base.ipynb #8c76aae4
+# %% ../../../nbs/2_lap/details/captioner/00_base.ipynb #976dd81e
 _PAPER_CAPTIONER = {
     "forcing": "professor", "teacher_start": 0.8, "teacher_end": 0.1, "adversarial_weight": 0.1,
     "free_running": "anywhere", "free_running_loss": True, "captioner_steps": None, "captioner_batch": 9,

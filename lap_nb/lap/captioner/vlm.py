@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VlmCaptioner', 'load_vlm', 'HubCaptioner']
 
-# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #ba7d8543
+# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #6725cf3e
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -20,13 +20,14 @@ from torch.nn.utils.rnn import pad_sequence
 from ...core.device import CPU, Hardware, seeded
 from ...core.messages import LapError, progress, say
 from ...core.pretrained import load_pretrained
-from ...core.training import Schedule, memory_advice, train
+from ...core.training import Schedule, memory_advice
 from .base import CaptionSampling, Forcing, draw_tokens, sampling_noise
+from .model import clip_examples, train_on_clips
 from .trained import TrainedCaptioner
 from ...pretrained.prompts import QUESTION, Frames, Prompter, load_prompter, reply_tokens
 from ...problem.prediction import Captions
 from ...video.clips import Clips
-from ...video.feeding import clip_frames, feeding, stream_clips
+from ...video.feeding import clip_frames, stream_clips
 
 # %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #4012a510
 def _import_peft() -> Any:
@@ -96,7 +97,7 @@ def _sample(
         output = model(input_ids=branches[:, None] % logits.shape[1], use_cache=True, **{name: cache})
     return tokens.cpu(), (total / lengths).cpu()
 
-# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #8c268e15
+# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #49476430
 _CACHED_TOKENS = 12_000
 
 
@@ -141,31 +142,14 @@ class VlmCaptioner(nn.Module):
         if forcing.forcing != "teacher":
             say("A hub: captioner is tuned by teacher forcing; professor forcing does not apply to it.")
 
-        def terms(shown: Clips, truths: Tensor) -> dict[str, Tensor]:
-            replies = [self.replies[action] for action in truths.tolist()]
+        def terms(shown: Clips, truths: list[int], step: int) -> dict[str, Tensor]:
             prompt = self._prompt(clip_frames(shown, self.frames), hardware)
-            return {"caption": _reply_loss(self.model, prompt, replies, self.end)}
+            return {"caption": _reply_loss(self.model, prompt, [self.replies[a] for a in truths], self.end)}
 
-        def loss(indices: Tensor, step: int) -> dict[str, Tensor]:
-            return terms(batch(indices, step), actions[indices])
-
-        validation = watched and (
-            lambda rows, step: terms(watched[0][rows], watched[1][rows]),
-            len(watched[1]),
-        )
         with memory_advice("loading the captioner"):
             self._move(hardware)
-        with feeding(clips, schedule, folder) as batch:
-            train(
-                self,
-                loss,
-                len(clips),
-                schedule,
-                name="captioner",
-                hardware=hardware,
-                folder=folder,
-                validation=validation,
-            )
+        validation = watched and clip_examples(terms, *watched)
+        train_on_clips(self, terms, clips, actions, schedule, hardware, folder, validation)
 
     @torch.no_grad()
     def caption(self, clips: Clips, sampling: CaptionSampling, hardware: Hardware = CPU) -> Captions:
