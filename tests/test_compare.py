@@ -184,3 +184,89 @@ def test_nll_minus_kl_is_what_pdpp_publishes():
         [guess | {"truth": window.actions} for window in windows], actions=105, draws=1500
     )
     assert (scores["nll"] - scores["kl"]).mean() == pytest.approx(1.315, abs=0.001)
+
+
+def test_a_table_for_a_paper_needs_no_editing(write, tmp_path):
+    for seed, right in enumerate((3, 5, 7)):
+        write("mine", right, seed=seed)
+    write("probe", 2), write("lookup", 9, labels=True)
+    (tmp_path / "theirs.csv").write_text(
+        "Method,Dataset,Horizon,SR,Source\nTheirs,NIV,3,99.90,Doe (2025)\nFar,COIN,3,1,"
+    )
+    command = ["compare", str(tmp_path / "runs"), "--out", str(tmp_path / "out"), "--spread", "sd"]
+    command += ["--name", "mine", "Ours & co", "--name", "lookup", "Counts", "--against", "probe"]
+    command += [
+        "--label",
+        "tab:main",
+        "--caption",
+        "Main results",
+        "--quoted",
+        "lap",
+        str(tmp_path / "theirs.csv"),
+    ]
+    assert main(command) == 0
+    latex, markdown = ((tmp_path / f"out/comparison.{kind}").read_text() for kind in ("tex", "md"))
+    assert (
+        r"Ours \& co & 3 & \textbf{55.0} {\scriptsize $\pm$ 20.0}" in latex and latex.count(r"\textbf") == 1
+    )
+    assert r"\label{tab:main}" in latex and r"\caption{Main results. " in latex
+    assert "Counts (uses test labels)" in markdown and "Far" not in markdown
+    assert (
+        "Theirs (quoted) &  & 99.90" in latex and "LAP (quoted) &  & 56.51" in latex and "Doe (2025)" in latex
+    )
+    assert r"\midrule PDPP (quoted)" in latex
+    with (tmp_path / "out/comparison.csv").open() as file:
+        sources = {row["row"]: row["quoted_from"] for row in csv.DictReader(file)}
+    assert (sources["Ours & co"], sources["Theirs (quoted)"]) == ("", "Doe (2025)")
+
+
+def test_a_quote_stays_out_of_another_questions_column(write):
+    runs = [write("probe", 2), write("probe", 5, give_task=True)]
+    assert {row["column"] for row in lap_nb.compare(runs, quoted="lap").rows if "quoted_from" in row} == {
+        "niv, T=3"
+    }
+    with pytest.raises(lap_nb.LapError, match="are for other datasets, horizons or questions"):
+        lap_nb.compare(runs[1], quoted="lap")
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("method,sr\nTheirs,30", "has no single place"),
+        ("method,horizon,sr\nTheirs,3,30\nTheirs,3,31", "has no single place"),
+        ("method,horizon,sr\nTheirs,3,30,5", "row 2: has a cell with no heading"),
+        ("method,horizon,sr\nTheirs,3,high", "row 2: has 'high' for a figure"),
+        ("name,sr\nTheirs,30", "has no column 'method'"),
+    ],
+)
+def test_a_doubtful_quote_is_refused(table, message, write, tmp_path):
+    (tmp_path / "theirs.csv").write_text(table)
+    with pytest.raises(lap_nb.LapError, match=message):
+        lap_nb.compare(write("probe", 2), write("probe", 2, horizon=4), quoted=tmp_path / "theirs.csv")
+
+
+def test_two_rows_cannot_get_one_name(write):
+    with pytest.raises(lap_nb.LapError, match="does not tell its row apart"):
+        lap_nb.compare(write("probe", 2), write("mine", 3), names={"mine": "probe"})
+
+
+def test_a_task_has_its_counts_and_no_interval_from_a_few_videos(write):
+    runs = write("mine", 3, videos=range(9)), write("probe", 2, videos=range(9))
+    comparison = lap_nb.compare(runs, by="task", against="probe")
+    rows = {row["task"]: row for row in comparison.rows if row["row"] == "mine"}
+    assert [(row["videos"], row["windows"]) for row in (rows["tea"], rows["50% $jam_"])] == [(5, 50), (4, 40)]
+    assert (rows["tea"]["sr_low"], rows["50% $jam_"]["sr_low"], rows["50% $jam_"]["sr_difference_low"]) == (
+        30,
+        None,
+        None,
+    )
+    assert comparison.table.frame.iloc[2].tolist()[3:5] == [4, 40]
+
+
+def test_every_figure_of_a_run_can_be_shown(tiny, tmp_path):
+    run = lap_nb.run(out=tmp_path, method="probe", **tiny)
+    figures = {name: value for name, value in run.metrics.items() if isinstance(value, float)}
+    figures |= {f"sr_at_coverage_{percent}": sr for percent, sr in run.metrics["sr_at_coverage"].items()}
+    assert {"calibration_error", "unknown_rate", "blind_sr"} <= figures.keys()
+    cells = lap_nb.compare(run, metrics=list(figures)).table.frame.iloc[0, 2:]
+    assert [cell.value for cell in cells] == pytest.approx(list(figures.values()))

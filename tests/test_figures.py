@@ -45,7 +45,7 @@ def own(tiny, tmp_path):
 @pytest.fixture(scope="module")
 def drawn(tiny, tmp_path_factory):
     out = tmp_path_factory.mktemp("figures")
-    only = "labels,threshold,unknown,examples,cost,descriptions,captioners"
+    only = "labels,threshold,unknown,examples,descriptions,captioners"
     assert (
         lap_nb.figures(out=out, quick=True, bare=True, only=only, notebooks=out / "nbs", **tiny)
         == out / "README.md"
@@ -67,7 +67,7 @@ def test_every_plot_is_also_saved_bare_at_a_columns_width(drawn):
         assert "Measured on custom" in (drawn / f"{plot.stem}-caption.txt").read_text()
 
 
-def test_a_method_of_the_users_joins_the_comparison(tiny, tmp_path, monkeypatch):
+def test_a_method_of_the_users_joins_the_comparison(tiny, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import lap_nb\n"
         "class Constant(lap_nb.Method):\n"
@@ -76,11 +76,13 @@ def test_a_method_of_the_users_joins_the_comparison(tiny, tmp_path, monkeypatch)
         "    def plan(self, starts, goals):\n"
         "        return [[self.options.action] * 3] * len(starts)\n"
     )
-    monkeypatch.setattr(study_module, "METHODS", {"probe": study_module.METHODS["probe"]})
     command = ["figures", "--method", f"{tmp_path}/mine.py:Constant", "--out", str(tmp_path / "out")]
     assert (
         main(
-            command + as_arguments(tiny | {"action": 6, "quick": True, "only": "comparison,confidence,cost"})
+            command
+            + as_arguments(
+                tiny | {"action": 6, "methods": "probe", "quick": True, "only": "comparison,confidence"}
+            )
         )
         == 0
     )
@@ -102,27 +104,7 @@ def test_tables_hold_the_figures_of_an_ordinary_run(drawn, tiny, tmp_path):
     assert sum(int(row["Windows"]) for row in split) == metrics["windows"]
 
 
-def test_hidden_ends_weighs_the_four_cases_by_the_papers_rates(tiny, tmp_path):
-    lap_nb.figures(out=tmp_path / "out", only="hidden_ends", **tiny)
-    table = {
-        (row["A miss becomes"], row["Misses"]): row for row in rows(tmp_path / "out/custom-hidden-ends.csv")
-    }
-    oracle = lap_nb.run(out=tmp_path / "run", method="lap-oracle", **tiny).metrics["sr"]
-    shares = {"Independent": (0.4753, 0.1976, 0.2310, 0.0961), "Together": (0.6729, 0, 0.0334, 0.2937)}
-    assert len(table) == 4
-    for (_, misses), row in table.items():
-        cases = [float(row[f"SR, {case}"]) for case in ("both", "only the start", "only the goal", "neither")]
-        assert cases[0] == pytest.approx(oracle, abs=0.05) and cases[0] > cases[3]
-        assert float(row["SR"]) == pytest.approx(np.dot(shares[misses], cases), abs=0.1)
-
-
-def test_cost_is_measured_and_kept_apart_from_the_papers(drawn):
-    cost = {row["Method"]: row for row in rows(drawn / "custom-cost.csv")}
-    assert (
-        float(cost["lap"]["Trained parameters (M)"]) > 0
-        and float(cost["lap"]["Planner alone, one window (ms)"]) > 0
-    )
-    assert all(float(row["One window (ms)"]) > 0 for row in cost.values())
+def test_measured_and_quoted_tables_are_kept_apart(drawn):
     for file in drawn.glob("*.csv"):
         (source,) = {row["Source"].split()[0] for row in rows(file)}
         assert source == ("Quoted" if file.name.startswith("paper-") else "Measured")

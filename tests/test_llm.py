@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import lap_nb
 from lap_nb.authoring.describe import write_descriptions
 from lap_nb.authoring.graph_writer import EXAMPLE, write_graphs
 from lap_nb.cli.main import main
@@ -289,3 +290,35 @@ def test_the_commands_write_beside_a_custom_dataset(server, tmp_path):
     written = DESCRIPTIONS.read(tmp_path / "descriptions.json")
     assert written[1]["description"] == "Spoon dry tea into the pot."
     assert GRAPHS.read(tmp_path / "graphs.json")[1]["after"][0] == ["water", "in", "pot"]
+
+
+def test_a_model_plans_between_the_ends_and_its_invalid_replies_are_counted(server, tiny, tmp_path):
+    def reply(body):
+        question = body["messages"][0]["content"]
+        assert ("grind beans" in question) != ("spread jam" in question) or "stir cup" in question.split(
+            "row:"
+        )[1]
+        return "1. Drop teabag." if "boil water -> ? -> pour milk" in question else "I would rather not."
+
+    server.script += [reply] * 5
+    given = {
+        "dataset": "custom",
+        "data": tiny["data"],
+        "method": "lap",
+        "recogniser": "truth",
+        "planner": "llm",
+    }
+    run = lap_nb.run(out=tmp_path / "run", llm_model="some-model", llm_endpoint=server.url, **given)
+    assert (run.metrics["sr"], run.metrics["no_plan_rate"], len(server.requests)) == (12.5, 75, 5)
+    assert "4 of 5 replies of some-model named no valid plan, and count as wrong." in run.metrics["caveats"]
+    assert not any(KEY.encode() in file.read_bytes() for file in run.folder.rglob("*") if file.is_file())
+
+    # A run folder from someone else must not decide where the key is sent.
+    with pytest.raises(LapError, match="name it again, as --set llm_endpoint="):
+        lap_nb.evaluate(run, out=tmp_path / "again")
+    with pytest.raises(LapError, match="name it again, as --set llm_endpoint="):
+        lap_nb.plan(run, "text:boil water", "text:pour milk")
+    assert (
+        lap_nb.evaluate(run, llm_endpoint=server.url, out=tmp_path / "again").predictions == run.predictions
+    )
+    assert len(server.requests) == 5

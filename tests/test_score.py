@@ -16,6 +16,15 @@ KEPP = [
     for v, truth, plan in WINDOWS
 ]
 VITERBI = {str(number): {"pred": plan, "true": truth} for number, (_, truth, plan) in enumerate(WINDOWS)}
+CEFITO = [
+    {"video_id": v, "task": 0, "ground_truth_task": 0, "ground_truth": truth, "ground_truth_names": None}
+    | {
+        "plans": [
+            {"actions": one, "names": None, "energy": rank} for rank, one in enumerate([plan, [3, 3, 3]])
+        ]
+    }
+    for v, truth, plan in WINDOWS
+]
 
 
 def lines(records):
@@ -33,8 +42,15 @@ def data(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    [lines(OURS), json.dumps(OURS), json.dumps(KEPP), json.dumps(KEPP[::-1]), json.dumps(VITERBI, indent=4)],
-    ids=["lines", "list", "kepp", "shuffled kepp", "viterbiplannet"],
+    [
+        lines(OURS),
+        json.dumps(OURS),
+        json.dumps(KEPP),
+        json.dumps(KEPP[::-1]),
+        json.dumps(VITERBI, indent=4),
+        json.dumps(CEFITO, indent=2),
+    ],
+    ids=["lines", "list", "kepp", "shuffled kepp", "viterbiplannet", "cefito"],
 )
 def test_every_form_scores_the_same_alone_and_against_the_dataset(text, data, tmp_path):
     (path := tmp_path / "theirs.json").write_text(text, "utf-16")
@@ -71,3 +87,15 @@ def test_scored_predictions_become_a_run_once(tmp_path):
     assert run.title == "KEPP (uses test labels) on unknown, T=3, 3 test windows"
     assert run.metrics["settings"]["seed"] == 2 and "predicted elsewhere" in repr(run)
     assert main(command) == 1 and open_run(tmp_path / "run").metrics == run.metrics
+
+
+def test_pdpps_metrics_are_scored_only_from_draws(data, tmp_path):
+    drawn = [
+        r | {"probability": 0.5, "alternatives": [{"plan": [3, 3, 3], "probability": 0.5}]} for r in OURS
+    ]
+    (path := tmp_path / "theirs.json").write_text(json.dumps(drawn))
+    assert "mode_precision" not in score(path, **data)
+    assert score(path, draws=1500, **data)["mode_precision"] == pytest.approx(50 / 3)
+    path.write_text(json.dumps(CEFITO))
+    with pytest.raises(LapError, match="lacks the probabilities"):
+        score(path, draws=1500, **data)

@@ -144,7 +144,7 @@ def _latex(frame: pd.DataFrame, caption: str, breaks: Sequence[int], label: str)
         ]  # fmt: skip
     return lines
 
-# %% ../../nbs/lib/reports/01_tables.ipynb #8f80b8c9
+# %% ../../nbs/lib/reports/01_tables.ipynb #cfce8007
 @dataclass(frozen=True, eq=False)
 class Table:
     """A `frame` with the words that must travel with it. In LaTeX, the rows `breaks` get a rule above."""
@@ -169,7 +169,8 @@ class Table:
             parts = {"value": _shown(name), "low": f"{_shown(name)} low", "high": f"{_shown(name)} high"}
             if any(isinstance(cell, Estimate) for cell in cells):
                 columns |= {
-                    label: [getattr(cell, part, None) for cell in cells] for part, label in parts.items()
+                    label: [getattr(cell, part, cell if part == "value" else None) for cell in cells]
+                    for part, label in parts.items()
                 }
             else:
                 columns[_shown(name)] = list(cells)
