@@ -33,6 +33,13 @@ class Trial:
     def run(self, **changes):
         return lap_nb.run(out=self.folder / f"run{next(self.numbers)}", **self.settings | changes)
 
+    def own_method(self):
+        (self.folder / "mine.py").write_text(
+            "import lap_nb\nclass Mine(lap_nb.Method):\n"
+            "    def plan(self, starts, goals):\n        return [[0, 1, 3]] * len(starts)\n"
+        )
+        return f"{self.folder}/mine.py:Mine"
+
     def elaborate(self):
         entries = [{"action": name, "description": f"{name} slowly {name}"} for name in ACTIONS]
         file = self.folder / "descriptions.json"
@@ -89,11 +96,7 @@ def forcing(trial):
 
 
 def examples(trial):
-    (trial.folder / "mine.py").write_text(
-        "import lap_nb\nclass Mine(lap_nb.Method):\n"
-        "    def plan(self, starts, goals):\n        return [[0, 1, 3]] * len(starts)\n"
-    )
-    trial.draw(method=f"{trial.folder}/mine.py:Mine")
+    trial.draw(method=trial.own_method())
     assert {(row["Run"], row["Plan"]) for row in trial.rows("examples")} == {
         ("Mine", "boil water / drop teabag / pour milk")
     }
@@ -124,13 +127,11 @@ def captioners(trial):
 
 
 def cost(trial):
-    trial.draw(methods="lap-vo,lookup")
+    trial.draw(methods=f"lap-vo,{trial.own_method()}")
     weights = lap_nb.core.weights.load_tensors(
         trial.run(method="lap-vo").folder / "model/planner/weights.safetensors"
     )
-    (planner,), (table,) = (
-        trial.rows("cost", Method=name) for name in ("lap-vo", "lookup (uses test labels)")
-    )
+    (planner,), (table,) = (trial.rows("cost", Method=name) for name in ("lap-vo", "Mine"))
     millions = sum(weight.numel() for weight in weights.values()) / 1e6
     assert float(planner["Trained parameters (M)"]) == pytest.approx(millions, abs=0.001)
     assert float(table["Trained parameters (M)"]) == 0

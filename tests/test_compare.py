@@ -191,7 +191,7 @@ def test_a_table_for_a_paper_needs_no_editing(write, tmp_path):
         write("mine", right, seed=seed)
     write("probe", 2), write("lookup", 9, labels=True)
     (tmp_path / "theirs.csv").write_text(
-        "Method,Dataset,Horizon,SR,Source\nTheirs,NIV,3,99.90,Doe (2025)\nFar,COIN,3,1,"
+        "Method,Dataset,Horizon,SR,Source\nTheirs,NIV,3,99.9 ± 0.35,Doe (2025)\nFar,COIN,3,1,"
     )
     command = ["compare", str(tmp_path / "runs"), "--out", str(tmp_path / "out"), "--spread", "sd"]
     command += ["--name", "mine", "Ours & co", "--name", "lookup", "Counts", "--against", "probe"]
@@ -212,7 +212,9 @@ def test_a_table_for_a_paper_needs_no_editing(write, tmp_path):
     assert r"\label{tab:main}" in latex and r"\caption{Main results. " in latex
     assert "Counts (uses test labels)" in markdown and "Far" not in markdown
     assert (
-        "Theirs (quoted) &  & 99.90" in latex and "LAP (quoted) &  & 56.51" in latex and "Doe (2025)" in latex
+        r"Theirs (quoted) &  & 99.9 {\scriptsize $\pm$ 0.35}" in latex
+        and "LAP (quoted) &  & 56.51" in latex
+        and "Doe (2025)" in latex
     )
     assert r"\midrule PDPP (quoted)" in latex
     with (tmp_path / "out/comparison.csv").open() as file:
@@ -236,6 +238,9 @@ def test_a_quote_stays_out_of_another_questions_column(write):
         ("method,horizon,sr\nTheirs,3,30\nTheirs,3,31", "has no single place"),
         ("method,horizon,sr\nTheirs,3,30,5", "row 2: has a cell with no heading"),
         ("method,horizon,sr\nTheirs,3,high", "row 2: has 'high' for a figure"),
+        ("method,horizon,T=3 SR\nTheirs,4,30", "one horizon in its row and another"),
+        ("method,dataset,horizon,sr\nTheirs,nib,3,30", "Did you mean 'niv'"),
+        ("method,horizon,sr\nTheirs,3,0.3724", "look like fractions"),
         ("name,sr\nTheirs,30", "has no column 'method'"),
     ],
 )

@@ -76,10 +76,12 @@ def test_captions_are_shown_and_folds_taken_together(tiny, tmp_path):
     assert row["Goal's caption"] in lap.captions[0][1]["texts"]
 
 
-def test_predictions_with_no_dataset_say_what_is_not_known(tmp_path):
+def test_predictions_with_no_dataset_say_what_is_not_known(scored, tmp_path):
+    lap_nb.diagnose(scored, out=tmp_path / "out")
     (tmp_path / "bare.json").write_text(json.dumps([{"truth": [0, 1, 2], "plan": [0, 9, 2]}]))
     lap_nb.score(tmp_path / "bare.json", out=tmp_path / "bare")
-    diagnosis = lap_nb.diagnose(tmp_path / "bare")
+    diagnosis = lap_nb.diagnose(tmp_path / "bare", out=tmp_path / "out")
+    assert not list(tmp_path.glob("out/by-*"))
     assert list(diagnosis.tables) == ["outcomes", "confusions", "windows"]
     assert "does not record how often" in repr(diagnosis)
 

@@ -11,6 +11,7 @@ from tiny import ACTIONS, write_dataset
 import lap_nb
 from lap_nb import LapError
 from lap_nb.cli.main import main
+from lap_nb.core.cache import seal
 from lap_nb.problem.composed import Composed
 
 
@@ -161,12 +162,11 @@ def test_no_run_is_lost_to_an_evaluation_or_mistaken_for_one(trained, tiny, tmp_
 
 
 def test_a_run_without_a_record_of_its_videos_keeps_its_own_test_videos(trained, other, tmp_path):
-    from lap_nb.core.cache import seal
-
     folder = shutil.copytree(trained["probe"].folder, tmp_path / "old")
     shutil.rmtree(folder / "model/videos")
     seal(folder / "model")
-    assert lap_nb.evaluate(folder, out=tmp_path / "same").predictions == trained["probe"].predictions
+    same = lap_nb.evaluate(folder, out=tmp_path / "same")
+    assert (same.predictions, same.metrics["caveats"]) == (trained["probe"].predictions, [])
     caveats = lap_nb.evaluate(folder, data=other(), out=tmp_path / "new").metrics["caveats"]
     assert any("may have trained on some" in caveat for caveat in caveats)
 
@@ -211,4 +211,26 @@ def test_an_old_runs_short_list_metrics_are_not_shown(trained, tmp_path):
     (folder / "metrics.json").write_text(json.dumps(metrics | {"version": 2, "mode_recall": 11.7}))
     assert lap_nb.open_run(folder).metrics["mode_recall"] == 11.7 and "recall" not in repr(
         lap_nb.open_run(folder)
+    )
+
+
+def test_models_of_different_data_are_not_seeds_of_one(trained, tiny, other, tmp_path):
+    second = shutil.copytree(tiny["data"], tmp_path / "second/data")
+    np.save(second / "features/v00.npy", np.load(second / "features/v00.npy") + 1)
+    runs = [
+        trained["probe"],
+        lap_nb.run(out=tmp_path / "run", method="probe", seed=1, **tiny | {"data": second}),
+    ]
+    data = other()
+    evaluated = [lap_nb.evaluate(run, data=data, out=tmp_path / f"{n}") for n, run in enumerate(runs)]
+    assert [row["seeds"] for row in lap_nb.compare(evaluated).rows] == [1, 1]
+
+
+def test_validation_videos_are_no_test(trained, tiny, tmp_path):
+    table = shutil.copytree(tiny["data"], tmp_path / "data") / "steps.csv"
+    table.write_text(table.read_text().replace(",val,", ",test,"))
+    metrics = lap_nb.evaluate(trained["procedure"], data=table.parent, out=tmp_path / "out").metrics
+    assert (
+        metrics["uses_test_labels"]
+        and "The run was validated on 4 of the 8 scored videos." in metrics["caveats"]
     )

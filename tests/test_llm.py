@@ -298,7 +298,7 @@ def test_a_model_plans_between_the_ends_and_its_invalid_replies_are_counted(serv
         assert ("grind beans" in question) != ("spread jam" in question) or "stir cup" in question.split(
             "row:"
         )[1]
-        return "1. Drop teabag." if "boil water -> ? -> pour milk" in question else "I would rather not."
+        return "1. Drop teabag." if "1. boil water\n2. ?\n3. pour milk" in question else "I would rather not."
 
     server.script += [reply] * 5
     given = {
@@ -310,7 +310,7 @@ def test_a_model_plans_between_the_ends_and_its_invalid_replies_are_counted(serv
     }
     run = lap_nb.run(out=tmp_path / "run", llm_model="some-model", llm_endpoint=server.url, **given)
     assert (run.metrics["sr"], run.metrics["no_plan_rate"], len(server.requests)) == (12.5, 75, 5)
-    assert "4 of 5 replies of some-model named no valid plan, and count as wrong." in run.metrics["caveats"]
+    assert "4 of 5 replies of some-model named no valid plan." in run.metrics["caveats"]
     assert not any(KEY.encode() in file.read_bytes() for file in run.folder.rglob("*") if file.is_file())
 
     # A run folder from someone else must not decide where the key is sent.

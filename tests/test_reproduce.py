@@ -69,6 +69,7 @@ def test_annotations_alone_give_the_planners_rows_and_resume(data, tiny, started
     table = {
         (row["Dataset"], row["Method"], row["Figures"]): row for row in rows(tmp_path / "out/comparison.csv")
     }
+    assert "planner_steps=20" in table["NIV", "LAP", "quoted"]["Notes"]
     assert table["NIV", "LAP", "quoted"]["T=3 SR"] == "56.51"
     assert table["NIV", "LAP", "not run: lacks niv videos, narrator, milnce"]["T=3 SR"] == ""
     assert float(table["NIV", "Lookup", "measured (uses test labels)"]["T=4 SR"]) == 100
@@ -133,7 +134,8 @@ def test_the_whole_paper_with_tiny_models(data, tiny, started, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"), [({"treshold": 1}, "Did you mean"), ({"method": "hsr"}, "tables")]
+    ("settings", "message"),
+    [({"treshold": 1}, "Did you mean"), ({"threshold": 0.7}, "tables"), ({"wrong_ends": 0.5}, "tables")],
 )
 def test_a_bad_setting_stops_it_at_once(settings, message, tmp_path):
     with pytest.raises(lap_nb.LapError, match=message):

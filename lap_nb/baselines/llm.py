@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_prompt', 'read_plan', 'LlmOptions', 'LlmPlanner']
 
-# %% ../../nbs/5_baselines/07_llm.ipynb #73d03591
+# %% ../../nbs/5_baselines/07_llm.ipynb #25cf948b
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +18,7 @@ from torch import Tensor
 from ..core.cache import open_cache
 from ..core.fingerprints import fingerprint
 from ..core.messages import LapError, progress
+from ..core.pretrained import load_pretrained
 from ..core.words import words
 from ..pretrained.endpoint import KEY_VARIABLE
 from ..pretrained.llm import Llm, UnusableReply, open_llm
@@ -27,23 +28,22 @@ from ..problem.roles import UNKNOWN, Planner
 from ..problem.settings import CommonSettings, Count, Model, Options, Server, Whole
 from ..problem.training_data import TrainingData
 
-# %% ../../nbs/5_baselines/07_llm.ipynb #afb1c563
+# %% ../../nbs/5_baselines/07_llm.ipynb #0313d9fc
 def write_prompt(names: Mapping[int, str], examples: Sequence[Sequence[int]], gapped: Sequence[int]) -> str:
     """The question. `names` are the steps to choose from, and `gapped` has `UNKNOWN` for each gap."""
-
-    def line(plan: Sequence[int]) -> str:
-        return " -> ".join(names.get(action, "?") for action in plan)
 
     paragraphs = [
         "These are the steps of a task:\n" + "\n".join(f"- {name}" for name in sorted(names.values()))
     ]
-    if examples:
-        paragraphs.append("People have done them in these orders:\n" + "\n".join(map(line, examples)))
-    paragraphs.append(f"Someone does {len(gapped)} steps in a row:\n{line(gapped)}")
-    paragraphs.append("Replace each ? with the likeliest step from the list. Reply with that one line only.")
+    if lines := [" -> ".join(names[action] for action in plan) for plan in examples]:
+        paragraphs.append("People have done them in these orders:\n" + "\n".join(lines))
+    numbered = "\n".join(f"{place}. {names.get(action, '?')}" for place, action in enumerate(gapped, 1))
+    gaps = " and ".join(f"step {place}" for place, action in enumerate(gapped, 1) if action == UNKNOWN)
+    paragraphs.append(f"Someone does {len(gapped)} steps in a row:\n{numbered}")
+    paragraphs.append(f"Which from the list is {gaps}? Reply with nothing but the missing names, in order.")
     return "\n\n".join(paragraphs)
 
-# %% ../../nbs/5_baselines/07_llm.ipynb #5c09024e
+# %% ../../nbs/5_baselines/07_llm.ipynb #ba8e936a
 def read_plan(reply: str, names: Mapping[int, str], gapped: Sequence[int]) -> tuple[int, ...] | None:
     """The plan that `reply` makes of `gapped`, or None if it names no valid one."""
     # Of two steps with one name, one that is given wins.
@@ -54,7 +54,7 @@ def read_plan(reply: str, names: Mapping[int, str], gapped: Sequence[int]) -> tu
         name = next((name for name in longest_first if rest[: len(name)] == name), ())
         named += [actions[name]] if name else []
         rest = rest[len(name) or 1 :]
-    if len(named) == gapped.count(UNKNOWN):
+    if len(named) == gapped.count(UNKNOWN) and not {*named} <= {*gapped}:
         return tuple(named.pop(0) if given == UNKNOWN else given for given in gapped)
     if len(named) == len(gapped) and all(
         given in (UNKNOWN, n) for given, n in zip(gapped, named, strict=True)
@@ -62,7 +62,7 @@ def read_plan(reply: str, names: Mapping[int, str], gapped: Sequence[int]) -> tu
         return tuple(named)
     return None
 
-# %% ../../nbs/5_baselines/07_llm.ipynb #bba60267
+# %% ../../nbs/5_baselines/07_llm.ipynb #5c4ab3b2
 class LlmOptions(Options):
     llm_model: Model = Field(
         "", description="A hub name or a folder; with `llm_endpoint`, the server's name."
@@ -71,12 +71,16 @@ class LlmOptions(Options):
     llm_examples: Whole = Field(10, description="Training plans shown in each prompt.")
     llm_tokens: Count = Field(128, description="The longest reply of a local model.")
 
-
+# %% ../../nbs/5_baselines/07_llm.ipynb #5728edf8
 class LlmPlanner(Planner):
     """Asks a language model for the steps between two ends."""
 
     Options = LlmOptions
     replies = invalid_replies = 0
+
+    @classmethod
+    def unread(cls, settings: CommonSettings) -> set[str]:
+        return {"llm_tokens"} if LlmOptions.of(settings).llm_endpoint else set()
 
     @classmethod
     def input_files(cls, settings: CommonSettings) -> list[str]:
@@ -104,6 +108,10 @@ class LlmPlanner(Planner):
                 "setting 'llm_endpoint'", "has a query", f"Leave it out, and put any key in {KEY_VARIABLE}."
             )
         _ = self.llm  # A wrong address is refused now, and not after the recogniser has been trained.
+        if not self.options.llm_endpoint:
+            from transformers import AutoConfig
+
+            load_pretrained(AutoConfig, self.options.llm_model)  # So is a wrong name.
 
     def fit(self, data: TrainingData) -> None:
         self.names = [action.name for action in data.dataset.actions]
@@ -140,4 +148,4 @@ class LlmPlanner(Planner):
 
     def caveats(self) -> list[str]:
         count = f"{self.invalid_replies:,} of {self.replies:,} replies"
-        return [f"{count} of {Path(self.options.llm_model).name} named no valid plan, and count as wrong."]
+        return [f"{count} of {Path(self.options.llm_model).name} named no valid plan."]

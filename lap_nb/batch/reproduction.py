@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Reproduction', 'reproduce']
 
-# %% ../../nbs/lib/batch/03_reproduction.ipynb #2a5a592c
+# %% ../../nbs/lib/batch/03_reproduction.ipynb #46441773
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,14 @@ import numpy as np
 import pandas as pd
 
 from ..answering.loading import load_method
-from .paper_plan import PAPER_DATASETS, Row, find_missing, run_settings_of, table_rows
+from lap_nb.batch.paper_plan import (
+    FIXED_SETTINGS,
+    PAPER_DATASETS,
+    Row,
+    find_missing,
+    run_settings_of,
+    table_rows,
+)
 from .sweeps import Point, expand_grid, run_points
 from ..core.files import check_output, check_replaceable, write_output
 from ..core.messages import LapError, say
@@ -131,7 +138,7 @@ def _cost_table(jobs: Sequence[_Job], finished: Mapping[str, Run]) -> Table:
     frame = pd.DataFrame(lines)[["Part", "Figures", *quoted.columns[1:]]]
     return Table(frame, QUOTED["cost"], f"Quoted from {PAPER}, or measured here, as each row says")
 
-# %% ../../nbs/lib/batch/03_reproduction.ipynb #c72518ef
+# %% ../../nbs/lib/batch/03_reproduction.ipynb #a9c28b8b
 @dataclass(frozen=True)
 class Reproduction:
     """What was `missing`, the `tables` that were written in `folder`, and the `failures` by run."""
@@ -169,7 +176,7 @@ def reproduce(
     that need it say so. `settings` hold for every run, and `jobs` and `slurm` are as for `sweep`.
     """
     data, folder, models = (Path(place).expanduser().resolve() for place in (data, out, models))
-    for name in sorted(settings.keys() & {"dataset", "method", "horizon", "seed", "captioner", "config"}):
+    for name in sorted(settings.keys() & FIXED_SETTINGS):
         raise LapError(
             f"setting {name!r}", "is chosen by the paper's tables", "Leave it out, or use `lap-nb sweep`."
         )
@@ -197,6 +204,10 @@ def reproduce(
     finished, failures = run_points(points, folder, jobs, slurm)
     tables = {name: _table(name, rows, finished) for name, rows in planned.items() if rows}
     tables["cost"] = _cost_table(planned["comparison"], finished)
+    changed = [f"{name}={value}" for name, value in settings.items() if name not in ("cache", "device")]
+    if changed:
+        note = f"The runs were made with {', '.join(changed)}."
+        tables = {name: replace(table, notes=(*table.notes, note)) for name, table in tables.items()}
     for name, table in tables.items():
         table.save(folder, name)
     result = Reproduction(folder, missing, tables, failures)

@@ -57,7 +57,7 @@ def _outcomes_plot(counts: pd.DataFrame) -> Figure:
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(OUTCOMES))
     return figure
 
-# %% ../../nbs/lib/diagnosis/02_diagnose.ipynb #951dc5cf
+# %% ../../nbs/lib/diagnosis/02_diagnose.ipynb #a6936f74
 _TABLES = {
     "outcomes": ("What became of each window", count_outcomes),
     "by-task": ("Outcomes by task, the weakest first", by_task),
@@ -126,4 +126,8 @@ def diagnose(
     if folder:
         for name, table in tables.items():
             table.save(folder, name)
+        for stale in (
+            file for name in frames.keys() - tables.keys() for file in output_files(folder, name, bare=False)
+        ):
+            stale.unlink(missing_ok=True)  # It is ours, as was checked above, and of other runs.
     return Diagnosis(tables, pictures)

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['score']
 
-# %% ../../nbs/lib/foreign/00_predictions.ipynb #0650a6da
+# %% ../../nbs/lib/foreign/00_predictions.ipynb #4c590601
 import json
 import re
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,14 @@ from ..datasets.benchmark import entry_name, understanding
 from ..datasets.registry import read_dataset
 from ..datasets.table import MAX_ACTIONS
 from ..problem.dataset import Action, Dataset
-from ..problem.questions import conditions_of, scored_videos, shows_truth, windows_of
+from lap_nb.problem.questions import (
+    conditions_of,
+    scored_videos,
+    shows_truth,
+    training_videos,
+    unseen_tasks,
+    windows_of,
+)
 from ..problem.scoring import Record, add_distributions, summarise, window_record
 from ..problem.settings import Trial
 from ..problem.windows import Window
@@ -212,7 +220,7 @@ def _check_out(out: Path, path: Path, settings: dict[str, Any]) -> bool:
         raise LapError(out, "is not empty", "Choose another --out: a new folder, or a .json file.")
     return True
 
-# %% ../../nbs/lib/foreign/00_predictions.ipynb #b590fa2e
+# %% ../../nbs/lib/foreign/00_predictions.ipynb #b896da5e
 def score(
     predictions: str | Path,
     *,
@@ -250,6 +258,7 @@ def score(
         dataset = read_dataset(chosen)
         windows = windows_of(scored_videos(dataset, chosen), chosen, chosen.evaluate_on)
         _against(path, records, windows, chosen.question)
+        dataset = replace(dataset, videos=training_videos(dataset, chosen, unseen_tasks(dataset, chosen)))
         known, given = chosen.model_dump(mode="json", include=_PROTOCOL), conditions_of(chosen)
         uses_test_labels, draws = uses_test_labels or shows_truth(chosen), chosen.draws
     _check_lengths(records)

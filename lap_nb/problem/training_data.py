@@ -200,7 +200,7 @@ class _Labelled:
         is_wanted = getattr(self.settings, "written_steps", True)
         return self.dataset.find_written(self.dataset) if is_wanted and self.dataset.find_written else {}
 
-# %% ../../nbs/1_problem/details/04_training_data.ipynb #923ecd84
+# %% ../../nbs/1_problem/details/04_training_data.ipynb #5006d065
 WATCHED_STEPS = 128  # Enough for a readable curve, at a small share of the training's cost.
 Built = TypeVar("Built")
 
@@ -214,8 +214,12 @@ class TrainingData(_Labelled):
 
     def log(self, step: int, **values: SupportsFloat) -> None:
         """Add a point to each named curve of the run, for TensorBoard."""
+        if step != int(step):
+            raise LapError(
+                "data.log", f"was given the step {step}", "Count steps or batches, in whole numbers."
+            )
         if self.curves:
-            self.curves.log(step, values)
+            self.curves.log(int(step), values)
 
     def watched(self, build: Callable[[Self], Built], *, by_window: bool = True) -> Built | None:
         """What `build` makes of a few validation videos, given to it as training videos; or None."""

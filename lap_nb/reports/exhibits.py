@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Shown', 'NothingToShow', 'Exhibit']
 
-# %% ../../nbs/lib/reports/07_exhibits.ipynb #58a8a99d
+# %% ../../nbs/lib/reports/07_exhibits.ipynb #d085c399
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +17,8 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..problem.questions import disturbances_of
+from ..problem.settings import Trial
 from .comparing import comparison_plot
 from .lineup import FLAG
 from .study import Missing, Study
@@ -42,7 +44,7 @@ class Shown:
 class NothingToShow(Exception):
     """None of an exhibit's runs could be had; the reasons are already recorded."""
 
-# %% ../../nbs/lib/reports/07_exhibits.ipynb #ad706612
+# %% ../../nbs/lib/reports/07_exhibits.ipynb #55e7008e
 def _warnings(study: Study, metrics: Sequence[Mapping[str, Any]]) -> list[str]:
     settings, dataset = study.settings, study.dataset
     horizons = sorted({each["settings"]["horizon"] for each in metrics} or {settings.horizon})
@@ -59,8 +61,13 @@ def _warnings(study: Study, metrics: Sequence[Mapping[str, Any]]) -> list[str]:
         each["swaps"] for each in metrics
     )
     notes += dataset.caveats
-    # The disturbances of an evaluation are on its plot's axes.
-    notes += [caveat for each in metrics if "evaluated" not in each for caveat in each["caveats"]]
+    # A disturbance that is not the whole study's is on the plot's axes.
+    usual = [
+        each
+        for each in metrics
+        if disturbances_of(Trial.model_construct(**each["settings"])) == disturbances_of(settings)
+    ]
+    notes += [caveat for each in usual for caveat in each["caveats"]]
     if flagged := sorted({each["settings"]["method"] for each in metrics if each["uses_test_labels"]}):
         notes.append(f"Uses test labels: {', '.join(flagged)}.")
     if len({each["settings"].get("unseen_fold") for each in metrics}) > 1:  # The folds are pooled.

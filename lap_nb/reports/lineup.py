@@ -16,7 +16,7 @@ from ..problem.settings import FRAME_SETTINGS, CommonSettings, Trial
 from .pools import Pool, fold_of
 from ..runs.run_folder import Run
 
-# %% ../../nbs/lib/reports/04_lineup.ipynb #33b38b09
+# %% ../../nbs/lib/reports/04_lineup.ipynb #8e1698dc
 FLAG = " (uses test labels)"
 Traits = dict[str, Any]
 Item = TypeVar("Item")
@@ -39,6 +39,7 @@ def _traits(run: Run) -> Traits:
         "code": fingerprint(classes, metrics.get("code_fingerprint"))[:8],
         "data digest": metrics.get("unsplit_fingerprint", metrics.get("data_fingerprint", ""))[:8],
         "release": metrics.get("versions", {}).get("lap_nb"),
+        "training digest": evaluated.get("digest", "own"),
         "files digest": metrics.get("files_fingerprint", "")[:8],
     }
 
@@ -162,10 +163,10 @@ def _columns(pools: Sequence[Pool]) -> dict[str, list[Pool]]:
     )
     return {labels[number]: columns[number] for number in order}
 
-# %% ../../nbs/lib/reports/04_lineup.ipynb #28e8a40a
+# %% ../../nbs/lib/reports/04_lineup.ipynb #7b0f7b2f
 _SEEN = ("preset", "observation", "features", "media", "frame_encoder", "frame_size", "frames_per_glimpse",
          "feature_rate", "top_plans")  # fmt: skip
-_DIGESTS = ("code", "data digest", "release", "files digest")
+_DIGESTS = ("code", "data digest", "release", "files digest", "training digest")
 
 
 def _varied(everyone: Sequence[Traits], method: str) -> list[str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Columns', 'ALL_TASKS', 'Head', 'Line', 'QUOTED_FLAG', 'run_caveats', 'Comparison', 'readable_runs', 'compare']
 
-# %% ../../nbs/lib/reports/10_main_table.ipynb #d9a2bf25
+# %% ../../nbs/lib/reports/10_main_table.ipynb #7f00a6a6
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ import seaborn
 from matplotlib.figure import Figure
 
 from ..core.files import check_output, check_replaceable, write_output
-from ..core.messages import LapError, suggest
+from ..core.messages import LapError, say, suggest
 from ..core.parameters import as_names
 from ..core.words import name_key
 from ..problem.scoring import PDPP_METRICS
@@ -156,7 +156,7 @@ def _contests(cells: Sequence[_Cell], metrics: Sequence[str], spread: str) -> li
     groups = groupby(sorted(cells, key=contest_of), contest_of)
     return [_contest(list(rivals), metrics, spread) for _, rivals in groups]
 
-# %% ../../nbs/lib/reports/10_main_table.ipynb #ecd59d31
+# %% ../../nbs/lib/reports/10_main_table.ipynb #25b4747e
 QUOTED_FLAG = " (quoted)"
 _UNUSUAL = ("give_task", "train_videos", "test_noise", "test_shift", "wrong_ends")
 
@@ -207,7 +207,8 @@ def _quoted_rows(placed: Mapping[tuple[str, str, str], Quote]) -> list[dict[str,
             "horizon": quote.horizon,
             "quoted_from": quote.source,
         }
-        rows.setdefault((row, column), {"row": row, "column": column, **about})[metric] = quote.figure.value
+        line = rows.setdefault((row, column), {"row": row, "column": column, **about})
+        line |= {metric: quote.figure.value, f"{metric}_seed_sd": quote.figure.sd}
     return list(rows.values())
 
 # %% ../../nbs/lib/reports/10_main_table.ipynb #f3085d76
@@ -370,7 +371,7 @@ def _check_options(by: str | None, spread: str, label: str) -> None:
     if not re.fullmatch(r"[\w:./-]*", label, re.ASCII):
         raise LapError("label", f"cannot be {label!r}", "Use letters, digits and :._-/, as in tab:main.")
 
-# %% ../../nbs/lib/reports/10_main_table.ipynb #ae2d1ec1
+# %% ../../nbs/lib/reports/10_main_table.ipynb #1e3f7b16
 def compare(
     *runs: RunSource,
     against: str | type | None = None,
@@ -408,6 +409,8 @@ def compare(
     shown = _shown_metrics(metrics, cells)
     sections, heads = [*_contests(cells, shown, spread), _quoted_lines(placed, shown)], _heads(cells, shown)
     lines = [[line.get(head) for head in heads] for section in sections for line in section]
+    if unshown := len(quotes) - len({quote for quote in placed.values() if quote.metric in shown}):
+        say(f"{unshown} of the {len(quotes)} quoted figures are for columns or metrics that the table lacks.")
     notes = [*_notes(columns, against, by, spread), *problems]
     title = caption or ", ".join(FIGURE_LABELS[name] for name in shown) + " by task" * bool(by)
     source, quoting = "Measured, with the best of each column in bold", []

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['QUOTED', 'PAPER', 'QUOTED_SOURCE', 'quoted_table', 'Quote', 'read_quotes']
 
-# %% ../../nbs/lib/reports/02_quoted.ipynb #5e1473dc
+# %% ../../nbs/lib/reports/02_quoted.ipynb #a0d5f33d
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ import pandas as pd
 
 from ..core.messages import LapError, suggest
 from ..core.words import name_key
+from ..datasets.registry import DATASETS
 from ..datasets.sheets import Cell, read_sheet, tidy
 from ..problem.descriptions import ASSETS
 from .pools import FIGURE_LABELS
@@ -42,7 +43,7 @@ def quoted_table(name: str) -> Table:
     note = "The paper's models, features and protocol differ from ours, so compare only within this table."
     return Table(frame, QUOTED[name], QUOTED_SOURCE, (note,))
 
-# %% ../../nbs/lib/reports/02_quoted.ipynb #6a72f987
+# %% ../../nbs/lib/reports/02_quoted.ipynb #8e0445de
 @dataclass(frozen=True)
 class Quote:
     """A `figure` for one `metric` of a `method`. The `dataset` and the `horizon` may be left open."""
@@ -75,7 +76,10 @@ def _figure(text: str, place: str) -> Estimate:
             place, f"has {text!r} for a figure", "Write a percentage, such as 38.45 or 38.45 ± 0.32."
         )
     sd = float(number[3].replace(",", ".")) if number[3] else None
-    return Estimate(float(f"{number[1]}.{number[2] or 0}"), digits=len(number[2] or ""), sd=sd)
+    sd_digits = len(re.sub(r"^\d+[.,]?", "", number[3] or ""))
+    return Estimate(
+        float(f"{number[1]}.{number[2] or 0}"), digits=len(number[2] or ""), sd=sd, sd_digits=sd_digits
+    )
 
 
 def _quotes(
@@ -91,6 +95,12 @@ def _quotes(
     if "method" not in about or not about.get("horizon", "0").isdecimal():
         raise LapError(place, "needs a method, and a whole number for any horizon", _FORM)
     horizon = int(about["horizon"]) if "horizon" in about else None
+    if any(text and horizon and at not in (None, horizon) for (at, _), text in cells):
+        raise LapError(place, "has one horizon in its row and another in a heading", "Give only one.")
+    if name_key(about.get("dataset", "custom")) not in map(name_key, [*DATASETS, "unknown"]):
+        raise LapError(
+            place, f"names the dataset {about['dataset']!r}", suggest(about["dataset"].lower(), DATASETS)
+        )
     return [
         Quote(
             about["method"],
@@ -104,7 +114,7 @@ def _quotes(
         if name in FIGURE_LABELS and text.strip("-\u2013\u2014")
     ]
 
-# %% ../../nbs/lib/reports/02_quoted.ipynb #ac5cf54d
+# %% ../../nbs/lib/reports/02_quoted.ipynb #0b7e4be2
 def read_quotes(given: str | Path) -> list[Quote]:
     """The figures in a spreadsheet, or those of the LAP paper's main comparison for `lap`."""
     path, source = Path(given).expanduser(), Path(given).name
@@ -122,4 +132,7 @@ def read_quotes(given: str | Path) -> list[Quote]:
     ]
     if not quotes:
         raise LapError(path, "has no figures", _FORM)
+    percentages = [quote.figure.value for quote in quotes if quote.metric not in ("kl", "nll")]
+    if 0 < max(percentages, default=0) <= 1:  # A workbook stores 37% as 0.37.
+        raise LapError(path, "has no figure above 1, so they look like fractions", "Write plain percentages.")
     return quotes

@@ -21,7 +21,7 @@ import pandas as pd
 from ..core.files import write_output
 from ..core.messages import Bold, html_table
 
-# %% ../../nbs/lib/reports/01_tables.ipynb #79c10221
+# %% ../../nbs/lib/reports/01_tables.ipynb #6986e3ed
 @dataclass(frozen=True)
 class Estimate:
     """A `value` with its 95% interval."""
@@ -33,11 +33,12 @@ class Estimate:
     digits: int = 1
     best: bool = False
     sd: float | None = None
+    sd_digits: int | None = None  # If not as many as the value has.
 
     def __str__(self) -> str:
         form = f"{'+' if self.signed else ''}z.{self.digits}f"
         if self.sd is not None:
-            return f"{self.value:{form}} ± {self.sd:.{self.digits}f}"
+            return f"{self.value:{form}} ± {self.sd:.{self.sd_digits or self.digits}f}"
         interval = "" if math.isnan(self.low) else f" [{self.low:{form}}, {self.high:{form}}]"
         return f"{self.value:{form}}{interval}"
 

@@ -204,7 +204,7 @@ def find_class(value: str | type, base: type) -> type:
         )
     return found
 
-# %% ../../nbs/lib/runs/00_catalogue.ipynb #db9b6317
+# %% ../../nbs/lib/runs/00_catalogue.ipynb #6b93f855
 def portable(value: str | type, cache: Cache) -> str:
     """Text by which another process finds the class that `value` is, or names."""
     if isinstance(value, str):
@@ -212,6 +212,8 @@ def portable(value: str | type, cache: Cache) -> str:
         if place.endswith(".py"):
             return f"{Path(place).expanduser().resolve()}:{name}"
         return value
+    if value.__module__.startswith("own_"):  # It came from a file, whose module has no importable name.
+        return f"{sys.modules[value.__module__].__file__}:{value.__name__}"
     # The pickle holds a notebook's class whole, and refers to the modules that it uses.
     text = f"import pickle, sys\nsys.path += {[str(Path(place).resolve()) for place in sys.path]!r}\n"
     text += f"{value.__name__} = pickle.loads({cloudpickle.dumps(value)!r})\n"

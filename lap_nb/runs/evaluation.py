@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['check_model', 'match_actions', 'evaluate']
 
-# %% ../../nbs/lib/runs/05_evaluation.ipynb #b8591719
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #b72db3db
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ from lap_nb.runs.runner import (
 )
 from .saving import folder_name, keep_earlier, live_curves, run_code, save_run
 
-# %% ../../nbs/lib/runs/05_evaluation.ipynb #24700e63
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #90ecee0d
 _ASKING = {
     *("horizon", "question", "history", "give_task", "top_plans", "evaluate_on", "short_videos"),
     *("cache", "device", "precision", *Trial.model_fields),
@@ -97,8 +98,10 @@ def _typed(trained: Settings, given: Mapping[str, Any]) -> Settings:
     }  # Those were another machine's.
     if given.get("dataset", trained.dataset) != trained.dataset:
         kept -= {*_READING, *_HOLDING}
-    if "data" in given:
+    if "data" in given and str(Path(given["data"] or "").expanduser().resolve()) != trained.data:
         kept -= {"features"}
+    if "folds" in given:
+        kept -= {"fold"}
     if given.get("question", trained.question) != trained.question:
         kept -= {"history", "draws", *(["horizon"] if given["question"] == "length" else [])}
     # `procedure` answers every question, so this checks the values alone.
@@ -170,11 +173,15 @@ def _in_model_ids(
     }
     return [replace(window, video=videos[window.video.name]) for window in windows]
 
-# %% ../../nbs/lib/runs/05_evaluation.ipynb #a6acdb9d
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #7ee85798
 def _scored_dataset(run: Run, settings: Settings, given: Mapping[str, Any]) -> Dataset:
-    is_own_split = not given.keys() & {*_READING, "evaluate_on"}
-    if (run.folder / "model" / "videos").is_dir() or not is_own_split:
+    if (run.folder / "model" / "videos").is_dir() or given.keys() & {*_READING, "evaluate_on"}:
         return run_dataset(settings)  # With train_videos=0, a folder may hold test videos alone.
+    with suppress(LapError):
+        if data_fingerprint(dataset := run_dataset(settings), settings) == run.metrics.get(
+            "data_fingerprint"
+        ):
+            return dataset
     dataset, scored = reopen_dataset(settings), {record["video"] for record in run.predictions}
     splits: dict[str, Any] = {
         video.name: settings.evaluate_on if video.name in scored else "train" for video in dataset.videos
@@ -192,9 +199,14 @@ def _trained_on(run: Run, windows: Sequence[Window], settings: Settings) -> tupl
         return 0, [] if is_tested else [
             "The run does not record its training videos, so it may have trained on some of these."
         ]
-    marks, cache = set(read_part(run.folder / "model" / "videos")["marks"]), open_cache(settings.cache)
-    count = sum(bool(marks & video_marks(video, cache)) for video in videos.values())
-    return count, [f"The run was trained on {count:,} of the {len(videos):,} scored videos."] if count else []
+    marks, cache = read_part(run.folder / "model" / "videos"), open_cache(settings.cache)
+    scored = [video_marks(video, cache) for video in videos.values()]
+    uses = {"train": "was trained on"} | (
+        {"val": "was validated on"} if settings.evaluate_on == "test" else {}
+    )
+    counts = {use: sum(map(bool, map(set(marks[split]).intersection, scored))) for split, use in uses.items()}
+    caveats = [f"The run {use} {n:,} of the {len(videos):,} scored videos." for use, n in counts.items() if n]
+    return sum(counts.values()), caveats
 
 # %% ../../nbs/lib/runs/05_evaluation.ipynb #127b7d01
 def _check_alike(run: Run, data: TrainingData, window: Window, source: str) -> None:
@@ -211,7 +223,7 @@ def _check_alike(run: Run, data: TrainingData, window: Window, source: str) -> N
             data.settings.data or data.dataset.name, cause, "Extract its features as the run's were."
         )
 
-# %% ../../nbs/lib/runs/05_evaluation.ipynb #a4bd724e
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #871b76d1
 def _evaluation(
     run: Run, trained: Settings, settings: Settings, dataset: Dataset, out: Path, identity: dict[str, Any]
 ) -> None:
@@ -245,6 +257,8 @@ def _evaluation(
     if lost := sum(not matched.issuperset(window.actions) for window in windows):
         caveats.append(f"{lost:,} of the {len(windows):,} windows have an action that the run does not know.")
     evaluated = {"run": str(run.folder.resolve()), "horizon": trained.horizon}
+    learned_from = run.metrics.get("unsplit_fingerprint", run.metrics.get("data_fingerprint"))
+    evaluated["digest"] = fingerprint(learned_from, run.metrics.get("code_fingerprint"))[:8]
     if identity["data_fingerprint"] != run.metrics.get("data_fingerprint"):
         evaluated["data"] = (
             Path(trained.data).name if DATASETS[trained.dataset].is_own and trained.data else trained.dataset
@@ -264,7 +278,7 @@ def _evaluation(
     keep_earlier(out, identity["code_fingerprint"], records)
     save_run(out, metrics, records, _action_entries(run, ids, actions), prediction.captions)
 
-
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #19141f05
 def _action_entries(run: Run, ids: Sequence[int], actions: Sequence[Action]) -> list[dict[str, Any]]:
     entries = [
         {"name": a.name, "task": a.task, "description": a.description or a.name, "seen": 0} for a in actions

@@ -167,7 +167,7 @@ def video_marks(video: Video, cache: Cache) -> set[str]:
     marks += [] if video.step_features is None else [fingerprint(video.step_features)]
     return {mark[:16] for mark in marks}
 
-# %% ../../nbs/lib/runs/04_runner.ipynb #6f7c47ed
+# %% ../../nbs/lib/runs/04_runner.ipynb #914b54fb
 def _read_back(method: Method, data: TrainingData, model: Path, settings: Settings) -> Method:
     if current_team().leads:
         try:
@@ -178,8 +178,11 @@ def _read_back(method: Method, data: TrainingData, model: Path, settings: Settin
                 write_tasks(
                     model / "tasks", {name: Task(videos) for name, videos in data.sequences().items()}
                 )
-            marks = [video_marks(video, data.cache) for video in data.dataset.split("train")]
-            write_part(model / "videos", {"marks": sorted(set().union(*marks))})
+            marks = {
+                split: sorted(mark for v in data.dataset.split(split) for mark in video_marks(v, data.cache))
+                for split in ("train", "val")
+            }
+            write_part(model / "videos", marks)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, None):
                 raise  # A slip in a user's `save` keeps its traceback.
