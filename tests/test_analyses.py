@@ -196,7 +196,7 @@ def robustness(trial):
     trial.draw()
     for method, name, value in (
         ("probe", "wrong_ends", 0.5),
-        ("probe", "test_noise", 2),
+        ("probe", "test_noise", 1),
         ("counts", "horizon", 6),
     ):
         (row,) = (
