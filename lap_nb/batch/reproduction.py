@@ -68,7 +68,7 @@ def _job(
     points = {h: expand_grid(out / "runs", {"seed": seeds}, chosen | {"horizon": h}) for h in row.horizons}
     return _Job(row, points, [])
 
-# %% ../../nbs/lib/batch/03_reproduction.ipynb #0e327e04
+# %% ../../nbs/lib/batch/03_reproduction.ipynb #b876f9ae
 _METRICS = {"SR": "sr", "mAcc": "macc", "mSIoU": "msiou", "start": "start_accuracy", "goal": "goal_accuracy"}
 
 
@@ -105,7 +105,7 @@ def _table(name: str, jobs: Sequence[_Job], finished: Mapping[str, Run]) -> Tabl
     )
     notes = [
         "Measured figures are means over seeds, with 95% intervals over videos and seeds.",
-        "Each run lists its deviations from the paper as `swaps`, in its metrics.json.",
+        "Each run lists its deviations from the paper under swaps, in its metrics.json.",
         *run_caveats(used),
     ]
     return Table(
