@@ -95,7 +95,10 @@ def test_sweep_compare_and_figures_pool_the_folds_alike(grouped, tiny, tmp_path)
         out=tmp_path / "out", only="labels,examples,latent_spaces,hidden_ends", quick=True, **given
     )
     assert float(table(tmp_path / "out/custom-labels.csv")[-1]["SR"]) == pytest.approx(mean, abs=1e-3)
-    assert sum(int(kind["Windows"]) for kind in table(tmp_path / "out/custom-examples.csv")) == windows
+    kinds = [
+        kind["Window"].partition("like ")[2].split() for kind in table(tmp_path / "out/custom-examples.csv")
+    ]
+    assert sum(int(words[0]) for words in kinds) == windows
     assert "all 2 folds pooled" in (tmp_path / "out/custom-labels.md").read_text(encoding="utf-8")
 
 

@@ -60,7 +60,7 @@ def test_a_held_out_task_changes_nothing_that_is_learned(tiny, tmp_path):
         {path.relative_to(one.folder): path.read_bytes() for path in one.folder.glob("model/*/**/*.*")}
         for one in (before, after)
     ]
-    assert len(learned[0]) == 5 and learned[0] == learned[1]
+    assert len(learned[0]) == 6 and learned[0] == learned[1]
     assert {action for record in after.predictions for action in record["plan"]} <= {4, 5, 6, 7}
 
 

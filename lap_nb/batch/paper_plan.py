@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAPER_DATASETS', 'FIXED_SETTINGS', 'MODELS', 'Row', 'table_rows', 'find_missing', 'run_settings_of']
 
-# %% ../../nbs/lib/batch/02_paper_plan.ipynb #21482755
+# %% ../../nbs/lib/batch/02_paper_plan.ipynb #fdf01da3
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from typing import Any
 from ..core.messages import LapError, suggest
 from ..datasets.registry import read_dataset
 from ..reports.quoted import quoted_table
+from ..runs.catalogue import default_settings, uses_labels
 from ..runs.presets import resolve_settings
 
 # %% ../../nbs/lib/batch/02_paper_plan.ipynb #7f510865
@@ -128,19 +129,19 @@ def find_missing(data: Path, models: Path, datasets: Sequence[str]) -> dict[str,
             missing.pop(f"{dataset} features", None)  # They will be computed.
     return missing
 
-# %% ../../nbs/lib/batch/02_paper_plan.ipynb #6344149c
+# %% ../../nbs/lib/batch/02_paper_plan.ipynb #ecb3a95c
 def run_settings_of(row: Row, models: Path, missing: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
     """The settings that measure `row`, and the things among `missing` that it needs."""
     settings, dataset = {"dataset": row.dataset, "preset": "paper", **(row.settings or {})}, row.dataset
-    method, milnce = settings.setdefault("method", "lap"), f"milnce:{models / 'milnce'}"
+    usual, milnce = default_settings(settings.setdefault("method", "lap")), f"milnce:{models / 'milnce'}"
     needs = [f"{dataset} annotations"]
     if not missing.keys() & {"milnce", f"{dataset} videos"}:
         settings |= {"media": "videos", "frame_encoder": milnce}
-    if method in ("lap", "lap-text"):
+    if "captioner" in usual.classes:
         captioner = settings.get("captioner", "narrator")
         place = f"hub:{models / 'llava'}" if captioner == "llava" else f"lavila:{models / 'narrator.pth'}"
         settings |= {"captioner": place, "text_encoder": milnce}
         needs += [f"{dataset} videos", captioner, "milnce"]
-    elif method not in _TRUE_ENDS.values():
+    elif not uses_labels(usual):
         needs.append(f"{dataset} features")
     return settings, [need for need in needs if need in missing]

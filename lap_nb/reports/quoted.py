@@ -114,12 +114,11 @@ def _quotes(
         if name in FIGURE_LABELS and text.strip("-\u2013\u2014")
     ]
 
-# %% ../../nbs/lib/reports/02_quoted.ipynb #0b7e4be2
+# %% ../../nbs/lib/reports/02_quoted.ipynb #91d1f31f
 def read_quotes(given: str | Path) -> list[Quote]:
     """The figures in a spreadsheet, or those of the LAP paper's main comparison for `lap`."""
-    path, source = Path(given).expanduser(), Path(given).name
-    if given == "lap":
-        path, source = ASSETS / "quoted" / "comparison.csv", PAPER
+    shipped = {"lap": (ASSETS / "quoted" / "comparison.csv", PAPER)}
+    path, source = shipped.get(str(given), (Path(given).expanduser(), Path(given).name))
     sheet = read_sheet(path, lambda cells: "method" in [name_key(str(cell)) for cell in cells])
     if sheet is None:
         raise LapError(path, "has no column 'method'", _FORM)
