@@ -134,6 +134,7 @@ def test_every_notebook_has_parameters_that_write_nothing_by_default(name):
     assert "fastcore" not in code  # An installed copy runs these, and does not have it.
 
 
+@pytest.mark.usefixtures("drawn")  # It fills the shared cache, which is copied below.
 def test_cached_only_starts_nothing_and_names_a_command_that_works(own, tiny, tmp_path):
     out = tmp_path / "out"
     lap_nb.figures(out=out, cached_only="true", **own | {"only": list(questions())[1:]})
