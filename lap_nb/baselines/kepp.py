@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['CODE_WIDTH', 'CODE_SCALE', 'likeliest_walks', 'with_advice', 'KeppControls', 'Kepp']
 
-# %% ../../nbs/5_baselines/04_kepp.ipynb #fbd46498
+# %% ../../nbs/5_baselines/04_kepp.ipynb #90252e33
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -48,7 +49,7 @@ def with_advice(pairs: Tensor, walks: Tensor, codes: Tensor) -> Tensor:
     advice = (2 * codes[walks[:, 0]] + codes[walks[:, 1]]) / 3
     return torch.cat([pairs, torch.stack([advice, advice.flip(1)], dim=1).flatten(2)], dim=2)
 
-# %% ../../nbs/5_baselines/04_kepp.ipynb #920e633f
+# %% ../../nbs/5_baselines/04_kepp.ipynb #61db0bed
 class KeppControls(VisualControls):
     def inputs(self, case: Case) -> Inputs:
         kepp, pairs = self.load(), visual_pairs(*case.clips())
@@ -89,9 +90,8 @@ class Kepp(LapVisual):
     def fit(self, data: TrainingData) -> None:
         plans, actions = data.plans(), len(data.dataset.actions)
         only_ends = [0] * (plans.shape[1] - 1) + [-1]
-        self.end_planner = fit_diffusion(
-            data, lambda part: visual_pairs(*part.ends()), visual=True, rows=only_ends, middle_weight=0.0
-        )
+        pairs_of = cache(lambda part: visual_pairs(*part.ends()))  # Both planners train on them.
+        self.end_planner = fit_diffusion(data, pairs_of, visual=True, rows=only_ends, middle_weight=0.0)
         codes = torch.randn(actions, CODE_WIDTH, generator=generator(self.settings.seed, "codes"))
         self.graph = {
             "transitions": count_transitions(plans, actions),
@@ -99,7 +99,7 @@ class Kepp(LapVisual):
         }
 
         def advised(part: TrainingData) -> Tensor:
-            pairs = visual_pairs(*part.ends())
+            pairs = pairs_of(part)
             inputs = [self.end_planner.folder.name, SamplerOptions.of(self.settings), pairs]
             guessed = cached_tensors(
                 data, "training ends", inputs, lambda: {"ends": self.name_ends(pairs)}, [type(self)]

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PUBLISHED_RATES', 'TaskClassifier', 'PdppOptions', 'Pdpp']
 
-# %% ../../nbs/5_baselines/02_pdpp.ipynb #cbd2bfc8
+# %% ../../nbs/5_baselines/02_pdpp.ipynb #9dd3b59b
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -91,27 +92,24 @@ class PdppOptions(PlannerOptions):
             "sampling_steps": 10,
         }
 
-# %% ../../nbs/5_baselines/02_pdpp.ipynb #9eeaafa8
+# %% ../../nbs/5_baselines/02_pdpp.ipynb #5715720e
 class Pdpp(LapVisual):
     """Task-conditioned visual diffusion."""
 
     Options = PdppOptions
 
     def departures(self, dataset: Dataset) -> list[str]:
-        swaps = [
+        return [
+            *lap_swaps(self, dataset, PdppOptions, observation="pdpp"),
             "task classifier: our own MLP and schedule",
             "checkpoint: the last, instead of the best on the test split",
         ]
-        if self.settings.observation != "pdpp":
-            swaps.append("observation: KEPP's seconds, as for every method here, instead of PDPP's own")
-        shared = lap_swaps(self, dataset, PdppOptions)
-        return [swap for swap in shared if not swap.startswith("observation:")] + swaps
 
     def fit(self, data: TrainingData) -> None:
-        pairs, tasks = visual_pairs(*data.ends()), data.tasks()
-        watched = data.watched(lambda part: (visual_pairs(*part.ends()), data.tasks(part)))
-        task_count = len({video.task for video in data.dataset.split("train")})
-        config = {"width": pairs.shape[2], "tasks": task_count, "seed": self.settings.seed}
+        pairs_of = cache(lambda part: visual_pairs(*part.ends()))  # Both networks train on them.
+        pairs, tasks = pairs_of(data), data.tasks()
+        watched = data.watched(lambda part: (pairs_of(part), data.tasks(part)))
+        config = {"width": pairs.shape[2], "tasks": len(data.task_names), "seed": self.settings.seed}
         steps = min(max(200, len(pairs) // 5), self.options.planner_steps or 5000)
         schedule = run_schedule(Schedule(steps, 128, 1e-3, steps // 20, weight_decay=0.1), self.settings)
 
@@ -121,9 +119,7 @@ class Pdpp(LapVisual):
         self._load_classifier(
             trained_stage(data, "task classifier", config, [config, pairs, tasks, schedule, watched], fit)
         )
-        self.diffusion = fit_diffusion(
-            data, lambda part: visual_pairs(*part.ends()), visual=True, with_tasks=True
-        )
+        self.diffusion = fit_diffusion(data, pairs_of, visual=True, with_tasks=True)
 
     def _load_classifier(self, folder: Path) -> None:
         self.classifier, self.classifier_folder = TaskClassifier(**read_part(folder)), folder

@@ -140,7 +140,7 @@ def _departures(method: Method, dataset: Dataset) -> list[str]:
         swaps.append("schedule: shortened, instead of 500 epochs")
     return swaps
 
-# %% ../../nbs/5_baselines/details/00_state_method.ipynb #94556dbe
+# %% ../../nbs/5_baselines/details/00_state_method.ipynb #e5297ae5
 class StateMethod(Method):
     """Trains a `network_class` on the bank, and decodes its scores."""
 
@@ -177,8 +177,7 @@ class StateMethod(Method):
 
         bank, (pairs, plans, tasks), watched = sentence_bank(data), examples(data), data.watched(examples)
         config, schedule = self.recipe(len(plans), pairs.shape[2])
-        task_count = len({video.task for video in data.dataset.split("train")})
-        config |= {"features": pairs.shape[2], "tasks": task_count, "horizon": plans.shape[1]}
+        config |= {"features": pairs.shape[2], "tasks": len(data.task_names), "horizon": plans.shape[1]}
         kind, hardware, name = self.network_class, self.hardware, self.network_class.__name__
 
         def fit(folder: Path) -> None:

@@ -41,7 +41,7 @@ from ..runs.presets import ignored_options, resolve_settings
 from ..runs.run_folder import Run
 from ..runs.runner import run_dataset
 
-# %% ../../nbs/lib/batch/03_reproduction.ipynb #ed508682
+# %% ../../nbs/lib/batch/03_reproduction.ipynb #ce29638b
 @dataclass(frozen=True)
 class _Job:
     """A `row`, with the `points` that measure it at each horizon, or what it `lacks`."""
@@ -49,6 +49,10 @@ class _Job:
     row: Row
     points: dict[int, list[Point]]
     lacks: list[str]
+
+    @property
+    def every_point(self) -> list[Point]:
+        return [point for points in self.points.values() for point in points]
 
 
 def _job(
@@ -62,13 +66,14 @@ def _job(
     own, lacks = run_settings_of(row, models, missing)
     if row.settings is None or lacks:
         return _Job(row, {}, lacks if row.settings is not None else [])
-    chosen = own | dict(given) | {name: own[name] for name in row.settings}  # A row is what its label says.
+    # A row is what its label says, even one that names a preset when the user has given another.
+    chosen = own | dict(given) | {name: own[name] for name in row.settings}
     ignored = ignored_options(resolve_settings(chosen), chosen)
     chosen = {name: value for name, value in chosen.items() if name not in ignored}
     points = {h: expand_grid(out / "runs", {"seed": seeds}, chosen | {"horizon": h}) for h in row.horizons}
     return _Job(row, points, [])
 
-# %% ../../nbs/lib/batch/03_reproduction.ipynb #b876f9ae
+# %% ../../nbs/lib/batch/03_reproduction.ipynb #92c5aa89
 _METRICS = {"SR": "sr", "mAcc": "macc", "mSIoU": "msiou", "start": "start_accuracy", "goal": "goal_accuracy"}
 
 
@@ -95,10 +100,10 @@ def _table(name: str, jobs: Sequence[_Job], finished: Mapping[str, Run]) -> Tabl
                 continue
             line |= {h: _figure(runs, h.split()[1]) for h in headings if h.startswith(f"T={horizon} ")}
             used += runs
-        line["Figures"] += (
-            FLAG if any(uses_labels(p.settings) for ps in job.points.values() for p in ps) else ""
-        )
-        lines += [line] if job.points or job.lacks else []
+        if any(uses_labels(point.settings) for point in job.every_point):
+            line["Figures"] += FLAG
+        if job.points or job.lacks:
+            lines.append(line)
     labels = [heading for heading in headings if not heading.startswith("T=")]
     frame = pd.DataFrame(lines, columns=[*labels, "Figures", *headings[len(labels) :]]).dropna(
         axis=1, how="all"
@@ -112,13 +117,13 @@ def _table(name: str, jobs: Sequence[_Job], finished: Mapping[str, Run]) -> Tabl
         frame, QUOTED[name], f"Quoted from {PAPER}, or measured here, as each row says", tuple(notes)
     )
 
-# %% ../../nbs/lib/batch/03_reproduction.ipynb #5c04d5a2
+# %% ../../nbs/lib/batch/03_reproduction.ipynb #01814a5f
 def _cost_table(jobs: Sequence[_Job], finished: Mapping[str, Run]) -> Table:
     quoted = quoted_table("cost").frame.set_axis(
         ["Part", "Trainable parameters (M)", "Inference (s)"], axis=1
     )
     lines = [row | {"Figures": "quoted, on one A100"} for row in quoted.to_dict("records")]
-    points = [p for job in jobs if job.row.settings == {} for ps in job.points.values() for p in ps]
+    points = [point for job in jobs if job.row.settings == {} for point in job.every_point]
     if point := next((point for point in points if point.folder.name in finished), None):
         settings, method = point.settings, load_method(finished[point.folder.name], point.settings.device)
         windows = windows_of(scored_videos(run_dataset(settings), settings), settings, "test")
@@ -138,7 +143,7 @@ def _cost_table(jobs: Sequence[_Job], finished: Mapping[str, Run]) -> Table:
     frame = pd.DataFrame(lines)[["Part", "Figures", *quoted.columns[1:]]]
     return Table(frame, QUOTED["cost"], f"Quoted from {PAPER}, or measured here, as each row says")
 
-# %% ../../nbs/lib/batch/03_reproduction.ipynb #a9c28b8b
+# %% ../../nbs/lib/batch/03_reproduction.ipynb #282586b7
 @dataclass(frozen=True)
 class Reproduction:
     """What was `missing`, the `tables` that were written in `folder`, and the `failures` by run."""
@@ -176,20 +181,16 @@ def reproduce(
     that need it say so. `settings` hold for every run, and `jobs` and `slurm` are as for `sweep`.
     """
     data, folder, models = (Path(place).expanduser().resolve() for place in (data, out, models))
-    for name in sorted(settings.keys() & FIXED_SETTINGS):
-        raise LapError(
-            f"setting {name!r}", "is chosen by the paper's tables", "Leave it out, or use `lap-nb sweep`."
-        )
+    if fixed := settings.keys() & FIXED_SETTINGS:
+        remedy = "Leave it out, or use `lap-nb sweep`."
+        raise LapError(f"setting {min(fixed)!r}", "is chosen by the paper's tables", remedy)
     resolve_settings({"dataset": "niv", **settings})  # A misspelt one is refused even if nothing can be run.
     check_output(folder)
     files = [f"{name}.{kind}" for name in QUOTED for kind in ("md", "csv", "tex")]
     check_replaceable(*(folder / file for file in ["README.md", *files]))
     missing = find_missing(data, models, chosen := as_names(datasets))
-    say(
-        "\n".join(["Missing:", *(f"  {n}: {text}" for n, text in missing.items())])
-        if missing
-        else "Nothing is missing."
-    )
+    listed = "".join(f"\n  {name}: {text}" for name, text in missing.items())
+    say(f"Missing:{listed}" if missing else "Nothing is missing.")
     planned = {
         name: [
             _job(row, models, missing, folder, seeds, settings | {"data": data})
@@ -198,7 +199,7 @@ def reproduce(
         for name in QUOTED
         if name != "cost"
     }
-    every = [p for rows in planned.values() for job in rows for points in job.points.values() for p in points]
+    every = [point for rows in planned.values() for job in rows for point in job.every_point]
     points = list({point.folder: point for point in every}.values())
     say(f"What is here allows {len(points)} runs.")
     finished, failures = run_points(points, folder, jobs, slurm)

@@ -32,7 +32,7 @@ from lap_nb.reports.theme import (
 )
 from ..runs.run_folder import Run, RunSource
 
-# %% ../../nbs/lib/diagnosis/02_diagnose.ipynb #745a2ab9
+# %% ../../nbs/lib/diagnosis/02_diagnose.ipynb #07e09c12
 def _groups(runs: Sequence[Run]) -> tuple[Groups, str]:
     """The folds of each run by its name, and the question that all of them share, if they do."""
     columns, groups = line_up(runs), {}
@@ -44,7 +44,7 @@ def _groups(runs: Sequence[Run]) -> tuple[Groups, str]:
     ordered = dict(sorted(groups.items(), key=lambda group: min(map(runs.index, group[1]))))
     return ordered, f" on {next(iter(columns))}" if len(columns) == 1 else ""
 
-
+# %% ../../nbs/lib/diagnosis/02_diagnose.ipynb #6e746db4
 def _outcomes_plot(counts: pd.DataFrame) -> Figure:
     shares = counts.pivot_table("percent", "run", "outcome", sort=False)[list(OUTCOMES)]
     figure = Figure((PAGE, 0.9 + 0.35 * len(shares)), layout="constrained")
@@ -57,7 +57,7 @@ def _outcomes_plot(counts: pd.DataFrame) -> Figure:
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(OUTCOMES))
     return figure
 
-# %% ../../nbs/lib/diagnosis/02_diagnose.ipynb #a6936f74
+# %% ../../nbs/lib/diagnosis/02_diagnose.ipynb #ef207fe9
 _TABLES = {
     "outcomes": ("What became of each window", count_outcomes),
     "by-task": ("Outcomes by task, the weakest first", by_task),
@@ -82,7 +82,7 @@ class Diagnosis:
             parts[name] = f'<p><img alt="{name}" src="data:image/png;base64,{b64encode(png).decode()}"></p>'
         return "".join([self.tables["outcomes"]._repr_html_(), *parts.values()])
 
-
+# %% ../../nbs/lib/diagnosis/02_diagnose.ipynb #d0351b08
 def diagnose(
     *runs: RunSource,
     windows: str | Sequence[str] = (),

@@ -44,7 +44,7 @@ def _wanted(dataset: str, parts: Collection[str], recipe: type[PlannerOptions]) 
     wanted = {name: value for part in groups if part in parts for name, value in groups[part].items()}
     return {name: value for name, value in wanted.items() if _READ_ONLY_BY.get(name, "protocol") in parts}
 
-# %% ../../nbs/2_lap/details/01_paper.ipynb #ebe49532
+# %% ../../nbs/2_lap/details/01_paper.ipynb #70478287
 def _standing(values: Mapping[str, Any], parts: Collection[str]) -> list[str]:
     professor = "captioner" in parts and values["forcing"] == "professor"
     narrator = "captioner" in parts and values["captioner"].startswith("lavila:")
@@ -61,7 +61,10 @@ def _standing(values: Mapping[str, Any], parts: Collection[str]) -> list[str]:
 
 
 def paper_swaps(
-    settings: CommonSettings, parts: tuple[str, ...], recipe: type[PlannerOptions] = PlannerOptions
+    settings: CommonSettings,
+    parts: tuple[str, ...],
+    recipe: type[PlannerOptions] = PlannerOptions,
+    **published: Any,
 ) -> list[str]:
     """How the `parts` of a run, such as its `captioner` and `planner`, differ from the paper's."""
     values, swaps, used = dict(settings), [], {"protocol", *parts}
@@ -77,15 +80,17 @@ def paper_swaps(
         swaps.append(f"frame_encoder: {settings.frame_encoder} instead of MIL-NCE's S3D")
     if "planner" in parts and settings.dataset not in PAPER_SCHEDULES:
         swaps.append(f"schedules: the paper has none for {settings.dataset}, so it is compared with NIV's")
-    for name, value in _wanted(settings.dataset, used, recipe).items():
+    for name, value in (_wanted(settings.dataset, used, recipe) | published).items():
         ours = abs(values[name]) if name == "adversarial_weight" else values[name]
         if ours != value:
             swaps.append(f"{name}: {'automatic' if ours is None else ours} instead of {value}")
     return swaps + _standing(values, parts)
 
-# %% ../../nbs/2_lap/details/01_paper.ipynb #f2edd4a9
-def lap_swaps(method: Method, dataset: Dataset, recipe: type[PlannerOptions] = PlannerOptions) -> list[str]:
-    """The swaps of a method that has LAP's parts, and whose planner was published with that `recipe`."""
+# %% ../../nbs/2_lap/details/01_paper.ipynb #fb4b13a3
+def lap_swaps(
+    method: Method, dataset: Dataset, recipe: type[PlannerOptions] = PlannerOptions, **published: Any
+) -> list[str]:
+    """The swaps of a method with LAP's parts, whose paper has that planner's `recipe` and other settings."""
     settings, values = method.settings, dict(method.settings)
     read = used_options(settings)
     encodes = all(video.feature_file is None and video.step_features is None for video in dataset.videos)
@@ -105,4 +110,4 @@ def lap_swaps(method: Method, dataset: Dataset, recipe: type[PlannerOptions] = P
         f"planner: {values['planner']} instead of diffusion": not has["planner"],
     }
     swaps = [swap for swap, holds in is_swapped.items() if holds]
-    return swaps + paper_swaps(settings, tuple(part for part in has if has[part]), recipe)
+    return swaps + paper_swaps(settings, tuple(part for part in has if has[part]), recipe, **published)

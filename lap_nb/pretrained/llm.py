@@ -159,7 +159,7 @@ class Llm:
         cause = f"gave no usable reply in {self.attempts} attempts ({fault})"
         raise UnusableReply(self.name, cause, "Run again, or choose a more capable model.")
 
-# %% ../../nbs/lib/pretrained/04_llm.ipynb #09a8525c
+# %% ../../nbs/lib/pretrained/04_llm.ipynb #1a91a167
 def open_llm(
     model: str,
     *,
@@ -172,7 +172,9 @@ def open_llm(
     """The model `model` at an OpenAI-compatible `endpoint`, or on this machine when there is none."""
     cache = cache or open_cache()
     if not endpoint:
-        return Llm(model, model_identity(model), LocalModel(model, hardware, reply_tokens), cache)
+        return Llm(
+            model, f"{model_identity(model)} {reply_tokens}", LocalModel(model, hardware, reply_tokens), cache
+        )
     server = Endpoint(completions_url(endpoint), model, read_key(key_variable))
     address = urlsplit(server.url)
     if server.key and address.scheme == "http" and address.hostname not in ("localhost", "127.0.0.1", "::1"):

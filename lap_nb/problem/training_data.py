@@ -125,9 +125,15 @@ def _held_out(dataset: Dataset, settings: CommonSettings) -> dict[str, list[int]
 
     return {task: actions_of(task) for task in unseen_tasks(dataset, settings)}
 
-# %% ../../nbs/1_problem/details/04_training_data.ipynb #008c2a70
+# %% ../../nbs/1_problem/details/04_training_data.ipynb #624e11fd
+WATCHED_STEPS = 128  # Enough for a readable curve, at a small share of the training's cost.
+Built = TypeVar("Built")
+
+
 @dataclass(frozen=True, eq=False)
-class _Labelled:
+class TrainingData:
+    """The labelled videos that a method may learn from, with the run's settings, cache and hardware."""
+
     dataset: Dataset
     settings: CommonSettings
     observer: Observer
@@ -168,10 +174,14 @@ class _Labelled:
         """Each window's true actions, of shape (windows, horizon)."""
         return torch.tensor([window.actions for window in self.windows(split)])
 
+    @cached_property
+    def task_names(self) -> list[str]:
+        """The tasks of the training videos, in the order of their numbers."""
+        return sorted({video.task for video in self.dataset.split("train")})
+
     def tasks(self, of: Self | None = None) -> Tensor:
         """Each training window's task, numbered from 0. Or those `of` other data, with the same numbers."""
-        names = sorted({video.task for video in self.dataset.split("train")})
-        return torch.tensor([names.index(window.video.task) for window in (of or self).windows()])
+        return torch.tensor([self.task_names.index(window.video.task) for window in (of or self).windows()])
 
     def ends(self, split: Split = "train") -> tuple[Clips, Clips]:
         """Each window's start and goal clips."""
@@ -199,14 +209,6 @@ class _Labelled:
         """Each written procedure by its task, with its steps' `actions` and the `edges` between them."""
         is_wanted = getattr(self.settings, "written_steps", True)
         return self.dataset.find_written(self.dataset) if is_wanted and self.dataset.find_written else {}
-
-# %% ../../nbs/1_problem/details/04_training_data.ipynb #5006d065
-WATCHED_STEPS = 128  # Enough for a readable curve, at a small share of the training's cost.
-Built = TypeVar("Built")
-
-
-class TrainingData(_Labelled):
-    """The labelled videos that a method may learn from, with the run's settings, cache and hardware."""
 
     def for_choosing(self) -> Self:
         """The same, but sure to have validation videos."""

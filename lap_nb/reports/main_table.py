@@ -39,7 +39,7 @@ from lap_nb.reports.theme import (
 )
 from ..runs.run_folder import Run, RunSource, find_runs, open_run
 
-# %% ../../nbs/lib/reports/10_main_table.ipynb #fc66570a
+# %% ../../nbs/lib/reports/10_main_table.ipynb #492cb9d0
 Columns = Mapping[str, Mapping[str, Pool]]
 
 
@@ -89,7 +89,8 @@ def _renamed(columns: Columns, names: Mapping[str, str]) -> Columns:
     renamed: dict[str, dict[str, Pool]] = {column: {} for column in columns}
     for column, pools in columns.items():
         for row, pool in pools.items():
-            name = chosen[column, row].strip() + FLAG * row.endswith(FLAG) if (column, row) in chosen else row
+            flag = FLAG if row.endswith(FLAG) else ""
+            name = chosen[column, row].strip() + flag if (column, row) in chosen else row
             if name in renamed[column] or not name.removesuffix(FLAG):
                 raise LapError(f"the name {name!r}", "does not tell its row apart", "Give each row its own.")
             renamed[column][name] = pool
@@ -103,7 +104,7 @@ def _cells(columns: Columns, against: str | None, by: str | None) -> Iterator[_C
             for task in [None, *(sorted(set(pool.tasks.tolist())) if by else ())]:
                 yield _Cell(column, row, task, pool, references.get(column))
 
-# %% ../../nbs/lib/reports/10_main_table.ipynb #fa0a3aa3
+# %% ../../nbs/lib/reports/10_main_table.ipynb #5034d9d7
 ALL_TASKS = "All tasks"
 
 
@@ -121,7 +122,7 @@ Line = dict[Head, Any]
 
 def _heads(cells: Sequence[_Cell], metrics: Sequence[str]) -> list[Head]:
     by_task = any(cell.task is not None for cell in cells)
-    heads = [("", "Task")] * by_task + [("", "Method"), ("", "Seeds")]
+    heads = [("", name) for name in (("Task", "Method", "Seeds") if by_task else ("Method", "Seeds"))]
     for column in dict.fromkeys(cell.column for cell in cells):
         paired = any(cell.reference not in (None, cell.pool) for cell in cells if cell.column == column)
         parts = ["", " difference"] if paired else [""]
@@ -130,7 +131,7 @@ def _heads(cells: Sequence[_Cell], metrics: Sequence[str]) -> list[Head]:
     return heads
 
 
-def _contest(cells: Sequence[_Cell], metrics: Sequence[str], spread: str) -> list[Line]:
+def _section(cells: Sequence[_Cell], metrics: Sequence[str], spread: str) -> list[Line]:
     """A line for each row among `cells`, which are ranked together."""
     lines: dict[str, Line] = {}
     for cell in cells:
@@ -149,12 +150,12 @@ def _contest(cells: Sequence[_Cell], metrics: Sequence[str], spread: str) -> lis
     return list(lines.values())
 
 
-def _contests(cells: Sequence[_Cell], metrics: Sequence[str], spread: str) -> list[list[Line]]:
-    def contest_of(cell: _Cell) -> tuple[bool, str, bool]:
+def _sections(cells: Sequence[_Cell], metrics: Sequence[str], spread: str) -> list[list[Line]]:
+    def section_of(cell: _Cell) -> tuple[bool, str, bool]:
         return cell.task is not None, cell.task or "", cell.row.endswith(FLAG)
 
-    groups = groupby(sorted(cells, key=contest_of), contest_of)
-    return [_contest(list(rivals), metrics, spread) for _, rivals in groups]
+    groups = groupby(sorted(cells, key=section_of), section_of)
+    return [_section(list(group), metrics, spread) for _, group in groups]
 
 # %% ../../nbs/lib/reports/10_main_table.ipynb #25b4747e
 QUOTED_FLAG = " (quoted)"
@@ -266,7 +267,7 @@ def _notes(columns: Columns, against: str | None, by: str | None, spread: str) -
             yield f"The rows of {column} share their windows, but not their features or training videos."
     yield from run_caveats(runs)
 
-# %% ../../nbs/lib/reports/10_main_table.ipynb #6f4f66ca
+# %% ../../nbs/lib/reports/10_main_table.ipynb #efc9a909
 def _plot(cells: Sequence[_Cell]) -> Figure:
     rows = [
         {"Column": cell.column, "Run": cell.row, "SR": cell.estimate("sr"), DIFFERENCE: cell.difference("sr")}
@@ -280,7 +281,7 @@ def _task_plot(cells: Sequence[_Cell]) -> Figure:
     several = len({cell.column for cell in cells}) > 1
     rates: dict[str, dict[str, float]] = {}
     for cell in cells:
-        name = label_text(cell.row) + f"\n{cell.column}" * several
+        name = label_text(cell.row) + (f"\n{cell.column}" if several else "")
         task = ALL_TASKS if cell.task is None else label_text(cell.task)
         rates.setdefault(name, {})[task] = cell.pool.estimate("sr", cell.task).value
     frame = pd.DataFrame(rates)
@@ -371,7 +372,7 @@ def _check_options(by: str | None, spread: str, label: str) -> None:
     if not re.fullmatch(r"[\w:./-]*", label, re.ASCII):
         raise LapError("label", f"cannot be {label!r}", "Use letters, digits and :._-/, as in tab:main.")
 
-# %% ../../nbs/lib/reports/10_main_table.ipynb #1e3f7b16
+# %% ../../nbs/lib/reports/10_main_table.ipynb #aeb82b6c
 def compare(
     *runs: RunSource,
     against: str | type | None = None,
@@ -403,16 +404,18 @@ def compare(
         q for file in ([quoted] if isinstance(quoted, str | Path) else quoted) for q in read_quotes(file)
     ]
     readable, problems = readable_runs(runs)
-    against, names = against.__name__ if isinstance(against, type) else against, names or {}
-    columns, against = _renamed(line_up(readable), names), names.get(against or "", against)
+    names = names or {}
+    against = against.__name__ if isinstance(against, type) else against
+    against = names.get(against or "", against)
+    columns = _renamed(line_up(readable), names)
     cells, placed = list(_cells(columns, against, by)), _placed(quotes, columns)
     shown = _shown_metrics(metrics, cells)
-    sections, heads = [*_contests(cells, shown, spread), _quoted_lines(placed, shown)], _heads(cells, shown)
+    sections, heads = [*_sections(cells, shown, spread), _quoted_lines(placed, shown)], _heads(cells, shown)
     lines = [[line.get(head) for head in heads] for section in sections for line in section]
     if unshown := len(quotes) - len({quote for quote in placed.values() if quote.metric in shown}):
         say(f"{unshown} of the {len(quotes)} quoted figures are for columns or metrics that the table lacks.")
     notes = [*_notes(columns, against, by, spread), *problems]
-    title = caption or ", ".join(FIGURE_LABELS[name] for name in shown) + " by task" * bool(by)
+    title = caption or ", ".join(FIGURE_LABELS[name] for name in shown) + (" by task" if by else "")
     source, quoting = "Measured, with the best of each column in bold", []
     if sections[-1]:
         sources = "; ".join(dict.fromkeys(quote.source for quote in placed.values()))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MISSED', 'Missing', 'command_line', 'PooledRun', 'Study', 'distinct_ends', 'end_rouge', 'missed_ends', 'wordings']
 
-# %% ../../nbs/lib/reports/06_study.ipynb #04d25592
+# %% ../../nbs/lib/reports/06_study.ipynb #30934640
 import os
 import shlex
 import shutil
@@ -24,7 +24,7 @@ from ..answering.loading import load_method
 from ..core.cache import open_cache
 from ..core.device import choose_hardware
 from ..core.files import atomic_path
-from ..core.fingerprints import file_digest, fingerprint, is_reusable
+from ..core.fingerprints import code_digest, file_digest, fingerprint, is_reusable
 from ..core.messages import LapError, say
 from ..lap.matcher.matchers import rouge_scores
 from ..lap.matcher.matching import match_captions
@@ -81,7 +81,7 @@ def command_line(verb: str, values: Mapping[str, Any]) -> str:
             pairs.append(f"{name}={value}")
     return shlex.join(["lap-nb", verb, *flags, *(["--set", *pairs] if pairs else [])])
 
-# %% ../../nbs/lib/reports/06_study.ipynb #e2ff13dd
+# %% ../../nbs/lib/reports/06_study.ipynb #28ba1c77
 def _share_weights(run: Run, store: Path) -> None:
     with suppress(OSError, LapError):  # Without hard links the copies simply stay.
         store.mkdir(exist_ok=True)
@@ -97,9 +97,8 @@ def _share_weights(run: Run, store: Path) -> None:
 
 def _named_again(settings: Settings) -> dict[str, Any]:
     """What a run folder is never trusted with: the user's classes, and any server."""
-    return own_classes(settings) | {
-        name: value for name, value in settings if name in server_options() and value
-    }
+    servers = server_options()
+    return own_classes(settings) | {name: value for name, value in settings if name in servers and value}
 
 
 def _finished(folder: Path) -> Run | None:
@@ -183,36 +182,29 @@ class _Subject:
             why = "The dataset's folder has annotations but no features or videos (see docs/data.md)."
             raise Missing(why, self.command(features="FOLDER_OF_FEATURES"))
 
-# %% ../../nbs/lib/reports/06_study.ipynb #1a50065b
-class _Methods(_Subject):
+# %% ../../nbs/lib/reports/06_study.ipynb #8407acb1
+class Study(_Subject):
+    """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
+
     def methods(self, *, labelled: bool) -> dict[str, dict[str, Any]]:
         """The changes that choose each method which does, or does not, use test labels; the user's too."""
         values = [*(self.chosen or METHODS)]
         if "method" in self.settings.model_fields_set:
-            values.append(
-                self.given.get("method", own_classes(self.settings).get("method", self.settings.method))
-            )
-        kinds = [
-            value if value in METHODS else choose_classes({"method": value})["method"] for value in values
-        ]
-        usual = {default_settings(kind).method: default_settings(kind) for kind in kinds}
-        named = {default_settings(kind).method: value for kind, value in zip(kinds, values, strict=True)}
-        needed = {*abilities_needed(self.settings)}
-        return {
-            name: {"method": named[name]}
-            for name, settings in usual.items()
-            if uses_labels(settings) == labelled and method_of(settings).abilities(settings) >= needed
-        }
+            configured = own_classes(self.settings).get("method", self.settings.method)
+            values.append(self.given.get("method", configured))
+        needed, changes = {*abilities_needed(self.settings)}, {}
+        for value in values:
+            kind = choose_classes({"method": value})["method"]
+            usual = default_settings(value if value in METHODS else kind)
+            if uses_labels(usual) == labelled and method_of(usual).abilities(usual) >= needed:
+                changes[usual.method] = {"method": value}
+        return changes
 
     def focus(self, *usual: str) -> dict[str, dict[str, Any]]:
         """The same for a figure with room for few methods: those that the user named, or else the `usual`."""
         every = self.methods(labelled=False) | self.methods(labelled=True)
         own = [self.settings.method] if "method" in self.settings.model_fields_set else []
         return every if self.chosen else {name: every[name] for name in own or usual if name in every}
-
-# %% ../../nbs/lib/reports/06_study.ipynb #f5cf78f8
-class Study(_Methods):
-    """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
 
     def settings_of(self, run: Run) -> Settings:
         """The settings of one of this study's runs, or of one of its folds."""
@@ -261,7 +253,7 @@ class Study(_Methods):
         return run
 
     def _evaluated(self, run: Run, settings: Settings, asked: Mapping[str, Any]) -> Run:
-        folder = run.folder.with_name(fingerprint(run.folder.name, dict(asked)))
+        folder = run.folder.with_name(fingerprint(run.folder.name, dict(asked), code_digest([evaluate])))
         if (found := _finished(folder)) and (self.cached_only or is_reusable(settings.classes.values())):
             return found
         if self.cached_only:

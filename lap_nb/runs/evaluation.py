@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_model', 'match_actions', 'evaluate']
 
-# %% ../../nbs/lib/runs/05_evaluation.ipynb #b72db3db
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #991f5c0a
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ import torch
 from ..core.cache import SEAL, locked, open_cache, verify
 from ..core.device import choose_hardware
 from ..core.files import check_output
-from ..core.fingerprints import class_digest, describe_class, file_digest, fingerprint
+from ..core.fingerprints import class_digest, file_digest, fingerprint
 from ..core.messages import LapError, say, suggest
 from ..core.words import name_key
 from ..datasets.registry import DATASETS, reopen_dataset
@@ -33,7 +33,6 @@ from lap_nb.problem.training_data import (
     TrainingData,
     data_fingerprint,
     observe_ends,
-    unsplit_fingerprint,
 )
 from ..problem.windows import Window
 from lap_nb.runs.catalogue import (
@@ -45,7 +44,7 @@ from lap_nb.runs.catalogue import (
     uses_labels,
     who_answers,
 )
-from .presets import all_settings, check_question, stored_settings
+from .presets import check_question, stored_settings, typed_settings
 from .run_folder import Run, open_run
 from lap_nb.runs.runner import (
     check_observable,
@@ -53,15 +52,18 @@ from lap_nb.runs.runner import (
     is_done,
     observation_source,
     run_dataset,
+    run_identity,
     score_answers,
     video_marks,
 )
-from .saving import folder_name, keep_earlier, live_curves, run_code, save_run
+from .saving import folder_name, keep_earlier, live_curves, save_run
 
-# %% ../../nbs/lib/runs/05_evaluation.ipynb #90ecee0d
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #f53df92a
+_MACHINE = {"cache", "device", "precision"}  # A stored run's may be another machine's.
 _ASKING = {
     *("horizon", "question", "history", "give_task", "top_plans", "evaluate_on", "short_videos"),
-    *("cache", "device", "precision", *Trial.model_fields),
+    *_MACHINE,
+    *Trial.model_fields,
 }
 _READING = {
     *("dataset", "data", "vocabulary", "split_file", "split_seed", "folds", "fold", "per_second", "features"),
@@ -91,11 +93,7 @@ def _typed(trained: Settings, given: Mapping[str, Any]) -> Settings:
             raise LapError(f"setting {name!r}", "is not known", suggest(name, sorted(_ASKING | _READING)))
         remedy = "Use `lap-nb run`, which takes from the cache whatever need not be trained again."
         raise LapError(f"setting {name!r}", "is part of the trained model", remedy)
-    kept = {*_ASKING, *_READING, *_HOLDING, "preset"} - {
-        "cache",
-        "device",
-        "precision",
-    }  # Those were another machine's.
+    kept = {*_ASKING, *_READING, *_HOLDING, "preset"} - _MACHINE
     if given.get("dataset", trained.dataset) != trained.dataset:
         kept -= {*_READING, *_HOLDING}
     if "data" in given and str(Path(given["data"] or "").expanduser().resolve()) != trained.data:
@@ -104,8 +102,7 @@ def _typed(trained: Settings, given: Mapping[str, Any]) -> Settings:
         kept -= {"fold"}
     if given.get("question", trained.question) != trained.question:
         kept -= {"history", "draws", *(["horizon"] if given["question"] == "length" else [])}
-    # `procedure` answers every question, so this checks the values alone.
-    return all_settings({**trained.model_dump(include=kept), **given, "method": "procedure"})
+    return typed_settings({**trained.model_dump(include=kept), **given})
 
 
 def _changed(trained: Settings, typed: Settings) -> Settings:
@@ -173,14 +170,15 @@ def _in_model_ids(
     }
     return [replace(window, video=videos[window.video.name]) for window in windows]
 
-# %% ../../nbs/lib/runs/05_evaluation.ipynb #7ee85798
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #67e0ca02
 def _scored_dataset(run: Run, settings: Settings, given: Mapping[str, Any]) -> Dataset:
+    # Nothing is trained, so the data need have no training video.
+    settings = settings.model_copy(update={"train_videos": run.metrics["settings"].get("train_videos") or 0})
     if (run.folder / "model" / "videos").is_dir() or given.keys() & {*_READING, "evaluate_on"}:
-        return run_dataset(settings)  # With train_videos=0, a folder may hold test videos alone.
+        return run_dataset(settings)
     with suppress(LapError):
-        if data_fingerprint(dataset := run_dataset(settings), settings) == run.metrics.get(
-            "data_fingerprint"
-        ):
+        dataset = run_dataset(settings)
+        if data_fingerprint(dataset, settings) == run.metrics.get("data_fingerprint"):
             return dataset
     dataset, scored = reopen_dataset(settings), {record["video"] for record in run.predictions}
     splits: dict[str, Any] = {
@@ -196,15 +194,14 @@ def _trained_on(run: Run, windows: Sequence[Window], settings: Settings) -> tupl
     videos = {window.video.name: window.video for window in windows}
     if not (run.folder / "model" / "videos").is_dir():
         is_tested = videos.keys() <= {record["video"] for record in run.predictions}
-        return 0, [] if is_tested else [
-            "The run does not record its training videos, so it may have trained on some of these."
-        ]
+        doubt = "The run does not record its training videos, so it may have trained on some of these."
+        return 0, [] if is_tested else [doubt]
     marks, cache = read_part(run.folder / "model" / "videos"), open_cache(settings.cache)
     scored = [video_marks(video, cache) for video in videos.values()]
-    uses = {"train": "was trained on"} | (
-        {"val": "was validated on"} if settings.evaluate_on == "test" else {}
-    )
-    counts = {use: sum(map(bool, map(set(marks[split]).intersection, scored))) for split, use in uses.items()}
+    uses = {"train": "was trained on"}
+    if settings.evaluate_on == "test":
+        uses["val"] = "was validated on"
+    counts = {use: sum(not own.isdisjoint(marks[split]) for own in scored) for split, use in uses.items()}
     caveats = [f"The run {use} {n:,} of the {len(videos):,} scored videos." for use, n in counts.items() if n]
     return sum(counts.values()), caveats
 
@@ -223,7 +220,7 @@ def _check_alike(run: Run, data: TrainingData, window: Window, source: str) -> N
             data.settings.data or data.dataset.name, cause, "Extract its features as the run's were."
         )
 
-# %% ../../nbs/lib/runs/05_evaluation.ipynb #871b76d1
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #3d01a4f2
 def _evaluation(
     run: Run, trained: Settings, settings: Settings, dataset: Dataset, out: Path, identity: dict[str, Any]
 ) -> None:
@@ -244,10 +241,10 @@ def _evaluation(
     method = method_of(trained)(trained.for_training().model_copy(update=kept), hardware)
     restore_parts(method, model, [action.description for action in known], data.cache)
     live_curves(out).begin()
-    began, is_renumbered = time.perf_counter(), ids != list(range(len(dataset.actions)))
-    asked = (
-        _in_model_ids(windows, ids, dataset, settings) if is_renumbered and uses_labels(settings) else windows
-    )
+    is_renumbered, asked = ids != list(range(len(dataset.actions))), windows
+    if is_renumbered and uses_labels(settings):
+        asked = _in_model_ids(windows, ids, dataset, settings)
+    began = time.perf_counter()
     prediction, shape = ask(method, data.observer, asked, settings)
     prediction = _renumbered(prediction, ids) if is_renumbered else prediction
     seconds = {"fit": 0.0, "plan": time.perf_counter() - began}
@@ -289,7 +286,7 @@ def _action_entries(run: Run, ids: Sequence[int], actions: Sequence[Action]) -> 
     is_counted = "seen" in run.actions[0]
     return entries if is_counted else [{key: entry[key] for key in run.actions[0]} for entry in entries]
 
-# %% ../../nbs/lib/runs/05_evaluation.ipynb #4f31f1ed
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #93723cf3
 def evaluate(run: Run | str | Path, *, out: str | Path | None = None, **settings: Any) -> Run:
     """Score the trained `run` again with other `settings`, and save that as a run in `out`, or under `runs/`.
 
@@ -308,9 +305,7 @@ def evaluate(run: Run | str | Path, *, out: str | Path | None = None, **settings
     verify(run.folder / "model")
     typed = _typed(trained, settings)
     chosen = _changed(trained, typed)
-    dataset = _scored_dataset(
-        run, typed.model_copy(update={"train_videos": trained.train_videos or 0}), settings
-    )
+    dataset = _scored_dataset(run, typed, settings)
     fingerprints = {
         "data_fingerprint": data_fingerprint(dataset, chosen),
         "model_fingerprint": file_digest(run.folder / "model" / SEAL),
@@ -320,14 +315,8 @@ def evaluate(run: Run | str | Path, *, out: str | Path | None = None, **settings
         Path("runs", f"{folder_name(chosen)}-evaluated-{suffix}") if out is None else Path(out).expanduser()
     )
     check_output(folder, run.folder)
-    identity: dict[str, Any] = {
-        **fingerprints,
-        "files_fingerprint": run.metrics.get("files_fingerprint", ""),
-        "code_fingerprint": run_code(chosen),
-        "classes": {name: describe_class(kind) for name, kind in own_classes(chosen).items()},
-    }
-    if chosen.folds:
-        identity["unsplit_fingerprint"] = unsplit_fingerprint(dataset, chosen)
+    identity = fingerprints | run_identity(chosen, dataset)
+    identity["files_fingerprint"] = run.metrics.get("files_fingerprint", "")
     with locked(folder / ".lock", str(folder)):
         if not is_done(folder, chosen, fingerprints):
             _evaluation(run, trained, chosen, dataset, folder, identity)

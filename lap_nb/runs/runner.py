@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['run_dataset', 'check_observable', 'prepare', 'check_tasks', 'observation_source', 'score_answers', 'video_marks',
-           'is_done', 'run_settings', 'load_dataset', 'run']
+           'is_done', 'run_identity', 'run_settings', 'load_dataset', 'run']
 
 # %% ../../nbs/lib/runs/04_runner.ipynb #e378abf6
 import errno
@@ -96,7 +96,7 @@ def check_tasks(is_known: Callable[[str], bool], windows: Sequence[Window], sett
             remedy = "Write its steps in procedures.md, add videos of it, or leave its videos out."
             raise LapError(f"task {task!r}", cause, remedy)
 
-# %% ../../nbs/lib/runs/04_runner.ipynb #e76cc098
+# %% ../../nbs/lib/runs/04_runner.ipynb #dbbd7a0e
 def _announce(settings: Settings, dataset: Dataset, swaps: list[str]) -> None:
     say(f"{settings.method} on {dataset!r}")
     if swaps and settings.preset == "paper":
@@ -147,10 +147,8 @@ def score_answers(
     settings: Settings,
 ) -> tuple[list[Record], dict[str, Any]]:
     """The records of the method's `prediction` for `windows`, and their metrics in context."""
-    records, context = (
-        make_records(windows, prediction, settings.question),
-        _context(settings, dataset, shape),
-    )
+    records = make_records(windows, prediction, settings.question)
+    context = _context(settings, dataset, shape)
     context["caveats"] += [caveat for part in all_parts(method).values() for caveat in part.caveats()]
     if settings.draws:
         context["caveats"] += add_distributions(records, len(dataset.actions), settings.draws)
@@ -227,7 +225,7 @@ def _experiment(
     keep_earlier(out, identity["code_fingerprint"], records)
     save_run(out, metrics, records, actions, prediction.captions, model)
 
-# %% ../../nbs/lib/runs/04_runner.ipynb #95f6cd22
+# %% ../../nbs/lib/runs/04_runner.ipynb #7be4297b
 def is_done(folder: Path, settings: Settings, fingerprints: dict[str, str]) -> bool:
     """Whether `folder` holds this run already. Raises if it holds another."""
     if not check_destination(folder, settings, fingerprints):
@@ -235,6 +233,15 @@ def is_done(folder: Path, settings: Settings, fingerprints: dict[str, str]) -> b
     reason = reason_to_repeat(Run(folder), settings)
     say(f"Making the run in {folder} again, as {reason}" if reason else f"{folder} already holds this run")
     return not reason
+
+
+def run_identity(settings: Settings, dataset: Dataset) -> dict[str, Any]:
+    """What `metrics.json` records of a run's code, of the user's classes and of what its folds share."""
+    classes = {name: describe_class(kind) for name, kind in own_classes(settings).items()}
+    identity = {"code_fingerprint": run_code(settings), "classes": classes}
+    if settings.folds:
+        identity["unsplit_fingerprint"] = unsplit_fingerprint(dataset, settings)
+    return identity
 
 
 def run_settings(settings: Settings, folder: Path) -> Run:
@@ -248,10 +255,7 @@ def run_settings(settings: Settings, folder: Path) -> Run:
         "data_fingerprint": data_fingerprint(dataset, settings),
         "files_fingerprint": files_fingerprint(settings),
     }
-    classes = {name: describe_class(kind) for name, kind in own_classes(settings).items()}
-    identity = {**fingerprints, "code_fingerprint": run_code(settings), "classes": classes}
-    if settings.folds:
-        identity["unsplit_fingerprint"] = unsplit_fingerprint(dataset, settings)
+    identity = fingerprints | run_identity(settings, dataset)
     with locked(folder / ".lock", str(folder)) if team.leads else nullcontext():
         if not team.agree(team.leads and is_done(folder, settings, fingerprints)):
             _experiment(method, settings, dataset, folder, identity)

@@ -69,7 +69,7 @@ def planner_recipe(
     )
     return PlannerConfig(actions, settings.horizon, condition_width, tasks=tasks, **fields), schedule
 
-# %% ../../../nbs/2_lap/details/planner/03_trained.ipynb #1b38acc8
+# %% ../../../nbs/2_lap/details/planner/03_trained.ipynb #4a7f2cee
 def check_diffusion(settings: CommonSettings) -> None:
     """Refuse what the model cannot do, before anything is trained."""
     options = PlannerOptions.of(settings)
@@ -100,7 +100,7 @@ def fit_diffusion(
         return starts, goals, part.plans()[:, rows or slice(None)], data.tasks(part) if with_tasks else None
 
     (starts, goals, plans, tasks), watched = examples(data), data.watched(examples)
-    task_count = len({video.task for video in data.dataset.split("train")}) if with_tasks else 0
+    task_count = len(data.task_names) if with_tasks else 0
     config, schedule = planner_recipe(
         data.settings, len(plans), len(data.dataset.actions), starts.shape[1], visual=visual, tasks=task_count
     )
