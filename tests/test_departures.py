@@ -1,5 +1,6 @@
 """A run names every way in which it differs from the paper, and refuses early what it cannot do."""
 
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal, get_args, get_origin
 
@@ -73,13 +74,17 @@ def kinds(**given):
 
 
 def test_the_closest_configuration_lists_only_what_no_setting_removes():
-    standing = {"wording", "adversarial sign", "scheduled sampling", "narrator", "conditions"}
+    standing = {"wording", "adversarial sign", "scheduled sampling", "narrator", "conditions", "pooler"}
+    standing |= {"weight decay", "planner's weight decay", "sampling", "draws", "length", "planner_input"}
+    assert "least nll" in kinds(captioner="lavila:n.pth", method="lap-text") - standing
+    manual = (Path(__file__).parents[1] / "docs" / "reproducing.md").read_text(encoding="utf-8")
+    assert all(f"`{swap}`" in manual for swap in {*standing, "least nll", "precision"})
     assert kinds(captioner="lavila:n.pth") == standing
     assert kinds(captioner="lavila:n.pth", adversarial_weight=-0.1) == standing - {"adversarial sign"}
 
 
 def test_a_method_lists_its_own_parts_and_no_others():
-    assert kinds(method="lap-vo", threshold=0.9, fix_ends=True) == {"conditions"}
+    assert kinds(method="lap-vo", threshold=0.9, fix_ends=True) == {"conditions", "planner's weight decay"}
     assert "recogniser" in kinds(recogniser="prototypes")
     assert "method" in kinds(method="lap-marginal")
     assert "planner" in kinds(planner="counts") and "matcher" in kinds(matcher="embedding")

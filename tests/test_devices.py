@@ -9,13 +9,14 @@ import pytest
 import torch
 from children import BRIEF
 from filmed import write_filmed
-from pretend_device import DeviceError, PretendDevice
 from published_models import write_lavila, write_llava, write_milnce, write_tokenizer
 from tiny import ACTIONS
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lap_nb
 from lap_nb.answering import loading
 from lap_nb.baselines.pdpp import TaskClassifier
+from lap_nb.benchmarks.pretend_device import DeviceError, PretendDevice, is_there
 from lap_nb.core import training
 from lap_nb.core.device import _best_device, _best_precision, choose_hardware
 from lap_nb.core.training import Schedule, TrainingState
@@ -58,6 +59,35 @@ def forget_pretend_models():
         loader.cache_clear()
 
 
+# The CPU's own choices for attention and LSTMs, and one that torch registers for MPS from Python.
+NOT_CALLED_THERE = ("_scaled_dot_product_flash_attention_for_cpu", "mkldnn_rnn", "native_group_norm")
+WITHOUT_MPS = set(" ".join(Path(__file__).with_name("without_mps.txt").read_text().splitlines()[2:]).split())
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        self.names.add(operator.__name__.removesuffix(".default"))
+        return operator(*arguments, **options or {})
+
+
+class OldestMac(PretendDevice):
+    """Also refuses the operators that MPS lacks, in the backward pass too."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        before = self.operations
+        with Operators() as called:
+            result = super().__torch_function__(function, types, arguments, options)
+        is_backward = function == torch.Tensor.backward and is_there(arguments[0])
+        lacking = [name for name in called.names & WITHOUT_MPS if not name.startswith(NOT_CALLED_THERE)]
+        if lacking and (is_backward or self.operations > before):
+            raise DeviceError(f"MPS has no {lacking}")
+        return result
+
+
 def there():
     return torch.ones(3, device="mps")
 
@@ -75,11 +105,14 @@ def there():
         lambda: there().numpy(),
         lambda: np.asarray(there()),
         lambda: there().double(),
+        lambda: torch.logspace(0, 1, 3, device="mps"),
+        lambda: torch.nn.functional.max_pool3d(there().view(1, 1, 1, 3), 1),
+        lambda: torch.cdist(*[there()[:, None].requires_grad_()] * 2).sum().backward(),
         lambda: torch.randn(3, device="mps", generator=torch.Generator()),
     ],
 )
 def test_the_guard_refuses_what_a_device_refuses(slip):
-    with PretendDevice(), pytest.raises(DeviceError):
+    with OldestMac(), pytest.raises(DeviceError):
         slip()
 
 
@@ -104,7 +137,7 @@ def test_a_planted_mix_up_passes_on_the_cpu_and_fails_under_the_guard(brief, tmp
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_runs_and_plans_on_a_second_device(variant, brief, tmp_path):
-    with PretendDevice() as device:
+    with OldestMac() as device:
         run = lap_nb.run(out=tmp_path, device="mps", **brief | VARIANTS[variant])
         if not run.metrics["uses_test_labels"]:
             features = np.load(Path(brief["data"], "features", "v20.npy"))
@@ -129,7 +162,7 @@ def test_models_that_read_pixels_run_on_a_second_device(models, brief, tmp_path)
     elif models == "video llm":
         pytest.importorskip("peft")
         options["captioner"] = f"hub:{write_llava(tmp_path / 'llava')}"
-    with PretendDevice() as device:
+    with OldestMac() as device:
         assert lap_nb.run(out=tmp_path / "run", device="mps", **options).metrics["windows"] == 1
     assert device.operations > 100
 
@@ -141,7 +174,7 @@ def test_s3d_runs_on_a_second_device(tmp_path):
         Path(write_filmed(tmp_path)["data"], "videos", "v0.mp4"),
         write_milnce(tmp_path / "milnce"),
     )
-    with PretendDevice() as device:
+    with OldestMac() as device:
         (features,) = load_s3d_encoder(folder, choose_hardware("mps")).encode([(video, [1])])
     assert features.shape == (512,) and device.operations > 100
 

@@ -4,10 +4,10 @@ import os
 
 import pytest
 import torch
-from pretend_device import PretendDevice
 
 import lap_nb
 from lap_nb.benchmarks import doctor
+from lap_nb.benchmarks.pretend_device import PretendDevice
 from lap_nb.cli.main import main
 from lap_nb.core import device
 from lap_nb.lap.planner.convolutions import ShortConv

@@ -191,10 +191,14 @@ def exhaust_gpu(*arguments):
 
 
 @pytest.mark.parametrize("exhaust", [exhaust_gpu, lambda *arguments: torch.empty(2**60, dtype=torch.uint8)])
-@pytest.mark.parametrize("place", [(TrainingState, "advance"), (PlanDiffusion, "propose")])
-def test_running_out_of_memory_stops_with_advice(place, exhaust, cold, tmp_path):
+@pytest.mark.parametrize(
+    ("place", "advice"),
+    [((TrainingState, "advance"), "Raise shards"), ((PlanDiffusion, "propose"), "test_videos")],
+)
+def test_running_out_of_memory_stops_with_advice(place, advice, exhaust, cold, tmp_path):
     status, said = Child(tmp_path, cold | {"method": "lap-vo"}, lambda: before_call(*place, exhaust)).wait()
-    assert status == 1 and "ran out of memory" in said and "Raise shards" in said and "Traceback" not in said
+    assert status == 1 and "ran out of memory" in said and advice in said and "Traceback" not in said
+    assert ("device=cpu" in said) == (exhaust is exhaust_gpu)
 
 
 def test_tensorboard_reads_one_whole_curve_from_a_resumed_run(cold, sound, tmp_path):

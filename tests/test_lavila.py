@@ -8,7 +8,6 @@ from lap_nb.core.device import CPU, Hardware, seeded
 from lap_nb.core.messages import LapError
 from lap_nb.core.training import Schedule
 from lap_nb.core.weights import load_weights
-from lap_nb.lap.captioner import lavila
 from lap_nb.lap.captioner.base import CaptionSampling, Forcing
 from lap_nb.lap.captioner.lavila import load_narrator
 from lap_nb.lap.captioner.model import CaptionerTrainer
@@ -116,11 +115,11 @@ def test_checkpointing_leaves_every_gradient_as_it_was(load, hardware):
     torch.testing.assert_close(*gradients)
 
 
-def test_sparing_memory_changes_no_caption(load, monkeypatch):
+def test_a_batch_of_clips_gets_the_captions_of_each_alone(load):
     captioner, sampling = load(), CaptionSampling(captions=4)
-    at_once = captioner.caption(CLIPS, sampling)
-    monkeypatch.setattr(lavila, "_CONTEXT_BYTES", 1)
-    assert captioner.caption(CLIPS, sampling).texts == at_once.texts
+    singly = captioner.caption(CLIPS, sampling)
+    captioner.cpu_block = 8
+    assert captioner.caption(CLIPS, sampling).texts == singly.texts
 
 
 @pytest.mark.parametrize(

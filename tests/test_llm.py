@@ -11,7 +11,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from tiny import ACTIONS
 
 import lap_nb
 from lap_nb.authoring.describe import write_descriptions
@@ -135,6 +137,104 @@ def test_a_reply_that_was_cut_off_or_refused_is_never_stored(server, tmp_path, s
     assert not list(tmp_path.rglob("*.json"))
     server.script = [completion([{"type": "text", "text": text}], None)]
     assert write(one_action, server.llm, out).is_file()
+
+
+def error_in(status, **error):
+    return status, json.dumps({"error": error}), {"Content-Type": "application/json"}
+
+
+def test_an_error_inside_a_success_is_retried_or_shown(server):
+    late = 200, json.dumps({"choices": [{"error": {"code": "502"}, "finish_reason": "error"}]}), {}
+    server.script = [error_in(200, code=429, message="Slow down"), late, "at last"]
+    assert server.llm.ask("Hello?", str) == "at last" and len(server.waits) == 2
+    for code, message in ((402, "status 402.*No credit.*balance"), ("poor", "an error.*No credit")):
+        server.script = [error_in(200, code=code, message=f"No credit for {KEY}")]
+        with pytest.raises(LapError, match=message) as raised:
+            server.llm.ask("Again?", str)
+        assert KEY not in str(raised.value)
+
+
+def cut_off(tokens):
+    status, body, headers = completion(None, "length", reasoning_content="Let me think.")
+    return status, json.dumps(json.loads(body) | {"usage": {"completion_tokens": tokens}}), headers
+
+
+def limits(server):
+    return [
+        {name: value for name, value in request.items() if "tokens" in name} for request in server.requests
+    ]
+
+
+def test_a_reply_that_was_cut_off_gets_more_room(server):
+    other_name = "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
+    server.script = [cut_off(100), cut_off(400), error_in(400, message=other_name), "whole"]
+    assert server.llm.ask("Hello?", str) == "whole"
+    assert limits(server) == [{}, {"max_tokens": 400}, {"max_tokens": 1600}, {"max_completion_tokens": 1600}]
+    server.script = [cut_off(4096), error_in(400, message="max_tokens is too large"), cut_off(4096)]
+    with pytest.raises(UnusableReply, match="cut off"):
+        server.llm.ask("Another?", str)
+
+
+def test_the_flags_limit_the_tokens_and_the_wait(server, tiny, tmp_path, capsys):
+    command = [
+        "graphs",
+        "--dataset",
+        "custom",
+        "--data",
+        tiny["data"],
+        "--model",
+        "m",
+        "--endpoint",
+        server.url,
+    ]
+    command += ["--out", str(tmp_path / "graphs.json"), "--cache", str(tmp_path / "cache")]
+    server.script = [cut_off(50)] * 20
+    assert main([*command, "--max-tokens", "50"]) == 1
+    assert limits(server) == [{"max_tokens": 50}] * len(ACTIONS)
+    assert "cut off at the limit of 50 tokens" in capsys.readouterr().err
+    server.script = [lambda body: threading.Event().wait(0.2) or HANG_UP] * 5
+    assert main([*command, "--timeout", "0.01"]) == 1
+    assert "raise --timeout" in capsys.readouterr().err
+    assert main([*command, "--max-tokens", "0"]) == 1 and "cannot be 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        completion("42", reasoning_content="Is it 41?"),
+        completion("<think>Is it 41?</think>\n\n42"),
+        completion("Is it 41?</think>42"),
+        completion([{"type": "reasoning", "text": "Is it 41?"}, {"type": "text", "text": "42"}]),
+    ],
+)
+def test_thinking_is_no_part_of_the_reply(server, reply):
+    server.script = [reply]
+    assert server.llm.ask("What is six times seven?", str) == "42"
+
+
+def test_a_local_model_is_asked_not_to_think_and_gets_room_if_it_does(tmp_path, monkeypatch):
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({"?": 0, "quick": 1, "hmm": 2, "42": 3, "</think>": 4, "end": 5}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["</think>"]})
+    tokenizer.chat_template = "{% if enable_thinking is false %}quick{% else %}hmm{% endif %}"
+    tokenizer.save_pretrained(tmp_path)
+    config = transformers.GPT2Config(
+        vocab_size=6, n_embd=8, n_layer=1, n_head=1, n_positions=4000, eos_token_id=5
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    asked = []
+
+    def generate(model, input_ids, max_new_tokens, **options):
+        asked.append((input_ids.tolist(), max_new_tokens))
+        return torch.tensor([[1, *([2] * 1000 + [4, 3, 5])[:max_new_tokens]]])
+
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "generate", generate)
+    assert open_llm(str(tmp_path), cache=Cache(tmp_path / "cache")).ask("What is it?", str) == "42"
+    assert asked == [([[1]], 768), ([[1]], 3072)]
 
 
 def test_a_query_in_the_address_is_sent(server, tmp_path):
@@ -265,10 +365,10 @@ def test_local_models_return_only_their_reply(tmp_path, kind):
         model = transformers.T5ForConditionalGeneration(config)
     model.generation_config = transformers.GenerationConfig(suppress_tokens=[0, 1], decoder_start_token_id=0)
     model.save_pretrained(tmp_path)
-    local = LocalModel(str(tmp_path), reply_tokens=3)
-    assert [local(["question question"], (), attempt) for attempt in (0, 1)] == ["reply reply reply"] * 2
-    with pytest.raises(UnusableReply, match="cut off"):
-        Llm("local", "local", local, Cache(tmp_path / "cache")).ask("question", str)
+    local = LocalModel(str(tmp_path))
+    assert [local(["question question"], (), attempt, 3) for attempt in (0, 1)] == ["reply reply reply"] * 2
+    with pytest.raises(UnusableReply, match="cut off at the limit of 3 tokens"):
+        Llm("local", "local", local, Cache(tmp_path / "cache"), max_tokens=3).ask("question", str)
     local._loaded[0].generation_config.eos_token_id = 2
     assert Llm("local", "local", local, Cache(tmp_path / "cache")).ask("question", str) == "reply"
     if kind == "decoder":

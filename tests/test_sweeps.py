@@ -18,9 +18,11 @@ import pytest
 
 # It closes all log handlers on import. Under capsys, absl's handler would then close pytest's stream.
 import submitit  # noqa: F401
+from submitit.slurm.slurm import SlurmInfoWatcher, SlurmJob
 
 import lap_nb
 from lap_nb.batch import launching
+from lap_nb.batch.slurm import run_on_slurm, slurm_options
 from lap_nb.cli.main import main
 from lap_nb.core.cache import locked
 from lap_nb.jupyter.notebooks import execute_notebook, notebooks_folder
@@ -212,6 +214,7 @@ SLURM = {
     """,
     "scontrol": 'echo "$@" >> requests',
     "sacct": "cat states",
+    "squeue": "echo 7_0 RUNNING; echo 7_1 RUNNING",
 }
 STALLING = """
 import time
@@ -292,7 +295,47 @@ def test_a_slurm_array_is_pre_empted_requeued_and_resumed(slurm, tiny, tmp_path,
     assert [(Path(row["data"]).name, row["sr"]) for row in rows] == [("data", "25.0"), ("absent", "")]
     for line in ("partition=gpu", "time=90", "gpus-per-node=1", "array=0-1%2"):
         assert f"#SBATCH --{line}\n" in (slurm / "submitted").read_text()
+    assert "wckey" not in (slurm / "submitted").read_text()
 
     (slurm / "sbatch").write_text("#!/bin/sh\necho 'sbatch: error: invalid partition' >&2\nexit 1\n")
     assert main([*command, "--slurm", "partition=nowhere"]) == 1
     assert "could not submit (sbatch: error: invalid partition" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("answers", "accounting", "state"),
+    [
+        ("SUSPENDED SUSPENDED SUSPENDED STOPPED RUNNING OUT_OF_MEMORY gone", "exit 1", "OUT_OF_MEMORY"),
+        ("PREEMPTED PENDING NODE_FAIL REQUEUE_HOLD RUNNING PREEMPTED PREEMPTED", "exit 1", "PREEMPTED"),
+        ("RUNNING down down down RUNNING gone gone", "exit 1", "UNKNOWN"),
+        ("gone gone", "echo 'JobID|State|NodeList'; echo '7|CANCELLED by 12|node'", "CANCELLED by 12"),
+    ],
+)
+def test_a_job_is_waited_for_until_it_is_dead(answers, accounting, state, slurm, tmp_path, monkeypatch):
+    scripts = {"sbatch": 'cp "$1" submitted; echo "Submitted batch job 7"', "sacct": accounting}
+    scripts["squeue"] = """
+        state=$(head -1 answers); tail -n +2 answers > rest; mv rest answers
+        case $state in down) exit 1;; gone) echo 77 RUNNING;; *) echo 7 $state;; esac
+    """
+    for name, script in scripts.items():
+        (slurm / name).write_text(f'#!/bin/sh\ncd "$(dirname "$0")"\n{script}')
+    (slurm / "answers").write_text(answers.replace(" ", "\n") + "\nnot asked\n")
+    monkeypatch.setattr("lap_nb.batch.slurm.POLL_SECONDS", 0)
+    monkeypatch.setattr(SlurmJob, "watcher", SlurmInfoWatcher())
+    ((_, outcome),) = run_on_slurm([{"out": "x"}], tmp_path / "logs", slurm_options({"wckey": "ours"}))
+    assert f"job 7 ended with no result, in the state {state}. See" in outcome
+    assert (slurm / "answers").read_text() == "not asked\n"
+    assert "--wckey=ours" in (slurm / "submitted").read_text()
+
+
+def test_a_local_cluster_obeys_jobs_and_keeps_the_gpus(tmp_path, monkeypatch):
+    code = "import os, pathlib, time\nbegan = time.time()\ntime.sleep(2)\n"
+    code += "gpu = os.environ['CUDA_VISIBLE_DEVICES']\n"
+    code += "pathlib.Path(out, 'seen').write_text(f'{began} {time.time()} {gpu}')"
+    use_notebook(code, tmp_path, monkeypatch)
+    monkeypatch.setattr(launching, "_visible_gpus", lambda: ["4", "7"])
+    jobs = [{"out": str(tmp_path / name)} for name in "ab"]
+    outcomes = run_on_slurm(jobs, tmp_path / "logs", slurm_options({"cluster": "local"}), at_once=1)
+    assert [outcome for _, outcome in outcomes] == [None, None]
+    first, second = ([*map(float, (tmp_path / name / "seen").read_text().split())] for name in "ab")
+    assert first[1] < second[0] and first[2] == second[2] == 4

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_method', 'seen_tasks', 'Adviser', 'open_adviser']
 
-# %% ../../nbs/lib/answering/00_loading.ipynb #881376e7
+# %% ../../nbs/lib/answering/00_loading.ipynb #f6986e9a
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -28,14 +28,14 @@ from ..procedure.image_text import IMAGE_TEXT_MODEL
 from ..procedure.written import Untrained, written_graph
 from ..runs.catalogue import Settings, method_of, who_answers
 from ..runs.evaluation import check_model
-from ..runs.presets import resolve_settings, stored_settings
+from ..runs.presets import resolve_settings, stored_settings, with_commits
 from ..runs.run_folder import Run, open_run
 from ..written.procedures import SUFFIXES, read_written
 
-# %% ../../nbs/lib/answering/00_loading.ipynb #6f7a503b
+# %% ../../nbs/lib/answering/00_loading.ipynb #ed9218ad
 def load_method(run: Run, device: str = "auto", top: int = 1, **classes: Any) -> Method:
     """The run's trained method, ready to rank at least `top` plans. `classes` are the user's own, by slot."""
-    settings = stored_settings(run.metrics, run.folder, classes).for_training()
+    settings = with_commits(stored_settings(run.metrics, run.folder, classes), run.metrics).for_training()
     check_model(run, settings)
     here = {"cache": None, "device": device, "precision": "auto", "top_plans": max(top, settings.top_plans)}
     if "length" in method_of(settings).abilities(settings):  # Some of its plans may be sifted out.

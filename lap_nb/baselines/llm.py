@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['write_prompt', 'read_plan', 'LlmOptions', 'LlmPlanner']
 
-# %% ../../nbs/5_baselines/07_llm.ipynb #25cf948b
+# %% ../../nbs/5_baselines/07_llm.ipynb #54ef3cb5
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -20,12 +19,12 @@ from ..core.fingerprints import fingerprint
 from ..core.messages import LapError, progress
 from ..core.pretrained import load_pretrained
 from ..core.words import words
-from ..pretrained.endpoint import KEY_VARIABLE
+from ..pretrained.endpoint import KEY_VARIABLE, Endpoint
 from ..pretrained.llm import Llm, UnusableReply, open_llm
 from ..problem.parts import read_part, write_part
 from ..problem.prediction import Proposals, rank_plans
 from ..problem.roles import UNKNOWN, Planner
-from ..problem.settings import CommonSettings, Count, Model, Options, Server, Whole
+from ..problem.settings import CommonSettings, Count, Model, Options, Rate, Server, Whole
 from ..problem.training_data import TrainingData
 
 # %% ../../nbs/5_baselines/07_llm.ipynb #0313d9fc
@@ -62,16 +61,17 @@ def read_plan(reply: str, names: Mapping[int, str], gapped: Sequence[int]) -> tu
         return tuple(named)
     return None
 
-# %% ../../nbs/5_baselines/07_llm.ipynb #5c4ab3b2
+# %% ../../nbs/5_baselines/07_llm.ipynb #27799433
 class LlmOptions(Options):
     llm_model: Model = Field(
         "", description="A hub name or a folder; with `llm_endpoint`, the server's name."
     )
     llm_endpoint: Server = Field(None, description="An OpenAI-compatible address.")
     llm_examples: Whole = Field(10, description="Training plans shown in each prompt.")
-    llm_tokens: Count = Field(128, description="The longest reply of a local model.")
+    llm_tokens: Count | None = Field(None, description="The longest reply. By default it grows as needed.")
+    llm_timeout: Rate = Field(Endpoint.timeout, description="Seconds to wait for a server's reply.")
 
-# %% ../../nbs/5_baselines/07_llm.ipynb #5728edf8
+# %% ../../nbs/5_baselines/07_llm.ipynb #3719994d
 class LlmPlanner(Planner):
     """Asks a language model for the steps between two ends."""
 
@@ -80,7 +80,7 @@ class LlmPlanner(Planner):
 
     @classmethod
     def unread(cls, settings: CommonSettings) -> set[str]:
-        return {"llm_tokens"} if LlmOptions.of(settings).llm_endpoint else set()
+        return set() if LlmOptions.of(settings).llm_endpoint else {"llm_timeout"}
 
     @classmethod
     def input_files(cls, settings: CommonSettings) -> list[str]:
@@ -90,14 +90,14 @@ class LlmPlanner(Planner):
     @cached_property
     def llm(self) -> Llm:
         options = self.options
-        llm = open_llm(
+        return open_llm(
             options.llm_model,
             endpoint=options.llm_endpoint,
             cache=self.cache or open_cache(self.settings.cache),
             hardware=self.hardware,
-            reply_tokens=options.llm_tokens,
+            max_tokens=options.llm_tokens,
+            timeout=options.llm_timeout,
         )
-        return replace(llm, attempts=1)
 
     def check_data(self, data: TrainingData) -> None:
         if not self.options.llm_model:

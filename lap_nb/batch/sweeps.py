@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Row', 'Point', 'expand_grid', 'table_rows', 'as_markdown', 'write_table', 'Sweep', 'run_points', 'sweep']
 
-# %% ../../nbs/lib/batch/01_sweeps.ipynb #8d92f85c
+# %% ../../nbs/lib/batch/01_sweeps.ipynb #9378c472
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
@@ -16,7 +16,8 @@ from typing import Any
 
 import pandas as pd
 
-from .launching import NOTEBOOK, run_locally, run_on_slurm, slurm_options
+from .launching import NOTEBOOK, run_locally
+from .slurm import run_on_slurm, slurm_options
 from ..core.cache import open_cache
 from ..core.files import check_output, check_replaceable, read_json, write_output
 from ..core.messages import LapError, say

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['USUAL', 'KEYS', 'race', 'write_dataset', 'measure_run', 'measure_scaling', 'measure_asking', 'bench', 'summary']
 
-# %% ../../nbs/lib/benchmarks/02_bench.ipynb #c89da4da
+# %% ../../nbs/lib/benchmarks/02_bench.ipynb #8139933c
 import multiprocessing
 import os
 import time
@@ -32,6 +32,7 @@ from lap_nb.benchmarks.models import (
     rouge_contest,
     unet_step_contest,
 )
+from .transfers import measure_transfers
 from ..core.cache import open_cache
 from ..core.device import Hardware, choose_hardware
 from ..core.files import check_output, write_document, write_output
@@ -144,8 +145,9 @@ def measure_asking(data: Path, device: str) -> dict[str, dict[str, float]]:
                     seconds[name].append(time.perf_counter() - began)
     return {name: {"median": median(times), "longest": max(times)} for name, times in seconds.items()}
 
-# %% ../../nbs/lib/benchmarks/02_bench.ipynb #121929cc
-KEYS = ("unet_step", "planning", "captions", "rouge", "professor_forcing", "video", "asking", "scale")
+# %% ../../nbs/lib/benchmarks/02_bench.ipynb #61a7a870
+_TIMED = ("unet_step", "planning", "captions", "rouge", "professor_forcing", "video")
+KEYS = (*_TIMED, "transfers", "asking", "scale")
 
 
 def _captioner_contest(key: str, folder: Path, hardware: Hardware) -> Contest:
@@ -177,7 +179,7 @@ def _contest(key: str, folder: Path | None, hardware: Hardware) -> tuple[Contest
         return rouge_contest(captions, texts), 1
     return _captioner_contest(key, folder, hardware), 2
 
-# %% ../../nbs/lib/benchmarks/02_bench.ipynb #86c36f3b
+# %% ../../nbs/lib/benchmarks/02_bench.ipynb #3c6e626b
 _NEED_DATA = {"planning", "captions", "rouge", "professor_forcing", "asking"}
 _SCALED = ("probe", "procedure")
 
@@ -201,13 +203,16 @@ def bench(
     hardware = choose_hardware(device)
     result: dict[str, Any] = {"speedup": {}, "seconds": {}, **describe_machine(hardware)}
     write_document(out, "bench", result, write=write_output)
-    for key in (key for key in keys if not key.startswith(("scale", "asking"))):
+    for key in (key for key in keys if key in _TIMED):
         say(f"Timing {key}")
         contest, rounds = _contest(key, data, hardware)
         seconds = result["seconds"][key] = race(contest, hardware, rounds)
         result["speedup"][key] = seconds["plain"] / seconds["ours"]
         if key == "video":
             result["frames_a_second"] = {side: VIDEOS * len(TIMES) / time for side, time in seconds.items()}
+        write_document(out, "bench", result, write=write_output)
+    if "transfers" in keys:
+        result["transfers"] = measure_transfers()
         write_document(out, "bench", result, write=write_output)
     if data and "asking" in keys:
         result["asking"] = measure_asking(data / "captaincook4d", device)
@@ -223,6 +228,7 @@ def summary(result: dict[str, Any]) -> str:
     lines = [f"{name:18} {ratio:8.2f}x" for name, ratio in result["speedup"].items()]
     if rates := result.get("frames_a_second"):
         lines.append(f"Wanted frames a second: {rates['ours']:.1f}, against {rates['plain']:.1f}")
+    lines += [f"{name:38} {count:8,.1f}" for name, count in result.get("transfers", {}).items()]
     if "asking" in result:
         lines.append(pd.DataFrame(result["asking"]).T.to_string(float_format="{:.3f} s".format))
     if "scale" in result:

@@ -75,7 +75,7 @@ def score(arguments: Namespace) -> None:
     of = f"of {videos:,} videos" if videos < windows else "(each resampled on its own for the intervals)"
     print(f"{windows:,} windows {of}", *metric_lines(metrics), *metrics.get("caveats", []), sep="\n")
 
-# %% ../../nbs/lib/cli/03_preparing.ipynb #d5506a44
+# %% ../../nbs/lib/cli/03_preparing.ipynb #90c058ba
 def _writing(arguments: Namespace, file_name: str) -> tuple[Any, Any, Path]:
     """The dataset, the language model and the file for `describe` or `graphs`."""
     from lap_nb.core.cache import open_cache
@@ -86,7 +86,8 @@ def _writing(arguments: Namespace, file_name: str) -> tuple[Any, Any, Path]:
 
     chosen = resolve_settings(given_settings(arguments))
     dataset, hardware = read_dataset(chosen), choose_hardware(chosen.device, chosen.precision)
-    options = {"key_variable": arguments.key_variable} if arguments.key_variable else {}
+    given = {name: getattr(arguments, name) for name in ("key_variable", "max_tokens", "timeout")}
+    options = {name: value for name, value in given.items() if value is not None}
     llm = open_llm(
         arguments.model,
         endpoint=arguments.endpoint,
@@ -111,7 +112,7 @@ def graphs(arguments: Namespace) -> None:
     path = write_graphs(*_writing(arguments, "graphs.json"), frames=3 if arguments.frames else None)
     print(f"Wrote {path}. Review it with lap_nb.review_graphs, then run with --set graphs={path}")
 
-# %% ../../nbs/lib/cli/03_preparing.ipynb #a1aa5a43
+# %% ../../nbs/lib/cli/03_preparing.ipynb #c0fca124
 def add_commands(parsers: Any) -> None:
     """Add these commands to `lap-nb`."""
     parser = add_command(parsers, fetch, "Download a dataset's annotations.")
@@ -166,5 +167,11 @@ def add_commands(parsers: Any) -> None:
         parser.add_argument("--endpoint", metavar="URL", help="an OpenAI-compatible server")
         parser.add_argument(
             "--key-variable", metavar="VAR", help="the environment variable that holds its key"
+        )
+        parser.add_argument(
+            "--max-tokens", type=int, metavar="N", help="of a reply (default: as many as it needs)"
+        )
+        parser.add_argument(
+            "--timeout", type=float, metavar="SECONDS", help="for a server's reply (default 300)"
         )
         parser.add_argument("--out", type=Path, metavar="FILE", help="default: in a custom folder, or here")

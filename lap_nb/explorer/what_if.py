@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ends', 'Overrides', 'open_controls', 'Question', 'Outcome', 'saved_outcome', 'saved_captions', 'WhatIf']
 
-# %% ../../nbs/lib/explorer/01_what_if.ipynb #e1ac0ed2
+# %% ../../nbs/lib/explorer/01_what_if.ipynb #4e80aba1
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
@@ -27,17 +27,17 @@ from ..problem.questions import LENGTHS, shows_truth
 from ..problem.task_plans import Lengths
 from ..problem.training_data import observe_ends
 from ..runs.catalogue import method_of, observer_for, server_options
-from ..runs.presets import stored_settings
+from ..runs.presets import stored_settings, with_commits
 from ..runs.run_folder import Run
 
-# %% ../../nbs/lib/explorer/01_what_if.ipynb #eb4fda63
+# %% ../../nbs/lib/explorer/01_what_if.ipynb #045c5ca9
 def open_controls(run: Run, device: str = "cpu", **classes: Any) -> Controls | str:
     """The controls of the run's method, or the reason why there are none. `classes` are the user's own."""
     servers = [name for name in server_options() if run.metrics["settings"].get(name)]
     needed = [*run.metrics.get("classes", {}), *servers]
     own = {name: kind for name, kind in classes.items() if name in needed}
     try:
-        settings = stored_settings(run.metrics, run.folder, own)
+        settings = with_commits(stored_settings(run.metrics, run.folder, own), run.metrics)
     except LapError:
         missing = ", ".join(f"{name}=..." for name in needed or ["method"])
         what = "its server" if servers else "your class"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HsrConfig', 'HsrNetwork', 'Hsr', 'fast_recipe']
 
-# %% ../../nbs/3_hsr/06_model.ipynb #d52723df
+# %% ../../nbs/3_hsr/06_model.ipynb #92dd3962
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.device import CPU, Hardware, seeded
+from ..core.memory import memory_advice
 from ..core.messages import LapError
-from ..core.training import Schedule, memory_advice, rows_of, train
+from ..core.training import Schedule, rows_of, train
 from .alignment import Alignment
 from .layers import GlimpseEncoder, StepDecoder
 from .qformer import QFormer
@@ -115,7 +116,7 @@ class HsrNetwork(nn.Module):
             terms |= {name: config.alignment_weight * term for name, term in aligned.items()}
         return terms
 
-# %% ../../nbs/3_hsr/06_model.ipynb #7257833e
+# %% ../../nbs/3_hsr/06_model.ipynb #6b7ebd78
 class Hsr(HsrNetwork):
     """Learns from windows, and proposes plans."""
 
@@ -162,7 +163,7 @@ class Hsr(HsrNetwork):
             return Proposals(
                 torch.zeros(0, keep, self.config.horizon, dtype=torch.long), torch.zeros(0, keep)
             )
-        with memory_advice("planning with HSR"):
+        with memory_advice("planning with HSR", "Lower top_plans."):
             sources, found = self.to(hardware.device).eval().state_encoder(), []
             for part, sides in zip(
                 features.split(hardware.block(256)), is_goal.split(hardware.block(256)), strict=True

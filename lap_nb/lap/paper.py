@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['paper_swaps', 'lap_swaps']
 
-# %% ../../nbs/2_lap/details/01_paper.ipynb #68d0d6b9
+# %% ../../nbs/2_lap/details/01_paper.ipynb #af769ed6
 from collections.abc import Collection, Mapping
 from typing import Any
+
+import torch
 
 from .captioner.base import paper_captioner
 from .planner.denoiser import PAPER_SCHEDULES, PlannerOptions
@@ -17,7 +19,7 @@ from ..problem.parts import used_options
 from ..problem.questions import shows_truth
 from ..problem.settings import CommonSettings
 
-# %% ../../nbs/2_lap/details/01_paper.ipynb #d90f327a
+# %% ../../nbs/2_lap/details/01_paper.ipynb #31f2bac0
 _PAPER_DEFAULTS: dict[str, dict[str, Any]] = {
     "protocol": {
         "question": "ends", "history": "steps", "give_task": False, "unseen_fold": None, "unseen_videos": 0,
@@ -28,7 +30,7 @@ _PAPER_DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "from_features": {"gate_every": 1, "feature_noise": 0},
     "from_frames": {"captioner_frames": 4},
-    "captions": {"temperature": 0.7, "top_p": 0.95, "planner_input": "truth"},
+    "captions": {"temperature": 0.7, "top_p": 0.95},
     "matching": {
         "matcher": "rouge", "matching": "best", "rouge_order": 1, "threshold": 0.5,
         "below_threshold": "unknown",
@@ -44,10 +46,15 @@ def _wanted(dataset: str, parts: Collection[str], recipe: type[PlannerOptions]) 
     wanted = {name: value for part in groups if part in parts for name, value in groups[part].items()}
     return {name: value for name, value in wanted.items() if _READ_ONLY_BY.get(name, "protocol") in parts}
 
-# %% ../../nbs/2_lap/details/01_paper.ipynb #70478287
+# %% ../../nbs/2_lap/details/01_paper.ipynb #75ff4ad9
 def _standing(values: Mapping[str, Any], parts: Collection[str]) -> list[str]:
     professor = "captioner" in parts and values["forcing"] == "professor"
     narrator = "captioner" in parts and values["captioner"].startswith("lavila:")
+    captions, trained_on = "captions" in parts, values["planner_input"]
+    other_reading = {
+        "truth": "the true actions, where B.1 trains the planner on the captioner's output",
+        "captions": "the captioner's output as in B.1, where Section 5.3 never trains on `unknown`",
+    }
     applies = {
         "wording: our descriptions instead of the paper's, which are not published": "text_encoder" in parts,
         "adversarial sign: the captioner fools the discriminator, where Eq. 3 as printed helps it": (
@@ -55,7 +62,17 @@ def _standing(values: Mapping[str, Any], parts: Collection[str]) -> list[str]:
         ),
         "scheduled sampling: a coin for each clip instead of each batch": professor,
         "narrator: trained on centre crops without dropout, where LaViLa has random crops and 0.1": narrator,
+        "pooler: trained, as Table 12 implies, where Section 3.2 names only the gated modules": narrator,
+        "weight decay: AdamW's default of 0.01 for the captioner, where the paper names none": "captioner"
+        in parts
+        and values["decay"] == "none",
+        "sampling: at a temperature and a top-p, where the paper names neither": captions,
+        "draws: stratified and the same for every clip, instead of independent": captions,
+        "length: captions stop at the longest description's length, instead of LaViLa's 77 tokens": captions,
+        f"planner_input: {other_reading[trained_on]}": "planner_input" in parts,
         "conditions: centred and scaled, where Eq. 4 has them as they are": "planner" in parts,
+        "planner's weight decay: none, where the paper names only AdamW": "planner" in parts
+        and values["decay"] == "none",
     }
     return [swap for swap, holds in applies.items() if holds]
 
@@ -86,7 +103,7 @@ def paper_swaps(
             swaps.append(f"{name}: {'automatic' if ours is None else ours} instead of {value}")
     return swaps + _standing(values, parts)
 
-# %% ../../nbs/2_lap/details/01_paper.ipynb #fb4b13a3
+# %% ../../nbs/2_lap/details/01_paper.ipynb #2f3f80a8
 def lap_swaps(
     method: Method, dataset: Dataset, recipe: type[PlannerOptions] = PlannerOptions, **published: Any
 ) -> list[str]:
@@ -101,6 +118,7 @@ def lap_swaps(
         "frame_encoder": encodes and method.reads_features(settings) and not shows_truth(settings),
         "text_encoder": "denoiser" in read and "text_encoder" in read,
         "planner": "denoiser" in read,
+        "planner_input": "planner_input" in read and "forcing" in read,
     }
     is_own = "captioner" in read and not has["captioner"]
     is_swapped = {
@@ -108,6 +126,8 @@ def lap_swaps(
         f"recogniser: {values['recogniser']} instead of a captioner": values["recogniser"] != "captions",
         f"captioner: {values['captioner']} instead of LaViLa's narrator": is_own,
         f"planner: {values['planner']} instead of diffusion": not has["planner"],
+        f"precision: mixed, on {method.hardware}, where the paper names none": method.hardware.dtype
+        != torch.float32,
     }
     swaps = [swap for swap, holds in is_swapped.items() if holds]
     return swaps + paper_swaps(settings, tuple(part for part in has if has[part]), recipe, **published)

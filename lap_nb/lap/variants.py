@@ -102,7 +102,7 @@ class Prototypes(Recogniser):
     def scores(self, clips: Clips) -> Tensor:
         return 10 * self.discriminant.action_cosines(self.discriminant(clips.features).mean(1), clips.is_goal)
 
-# %% ../../nbs/2_lap/details/00_variants.ipynb #60e404f5
+# %% ../../nbs/2_lap/details/00_variants.ipynb #f50bc225
 class LapTextOptions(Options):
     recogniser: Annotated[str, Slot(Recogniser)] = "captions"
     planner: Annotated[str, Slot(Planner)] = "diffusion"
@@ -129,7 +129,7 @@ class LapText(Method):
         return CaptionRecogniser.reads_features(settings)
 
     def departures(self, dataset: Dataset) -> list[str]:
-        return lap_swaps(self, dataset)
+        return [*lap_swaps(self, dataset), "least nll: a mean over the tokens, where the paper does not say"]
 
     def embed(self, captions: Captions) -> Tensor:
         """The conditions (windows, 2, width), from the captions of all the starts and then all the goals."""

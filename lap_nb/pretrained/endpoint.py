@@ -5,11 +5,14 @@
 # %% auto #0
 __all__ = ['Frames', 'KEY_VARIABLE', 'jpeg_address', 'chat_messages', 'completions_url', 'read_key', 'Unfinished', 'Endpoint']
 
-# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #b319db68
+# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #2787e144
 import base64
 import io
+import json
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -42,12 +45,12 @@ def chat_messages(turns: Sequence[str], frames: Frames = ()) -> list[dict[str, A
         messages[0]["content"] = [{"type": "text", "text": turns[0]}, *pictures]
     return messages
 
-# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #7ddf1bcf
+# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #126d0736
 KEY_VARIABLE = "LAP_NB_API_KEY"
 
 
 def completions_url(endpoint: str) -> str:
-    """The address to post to, from a base address such as https://api.deepseek.com/v1."""
+    """The address to post to, from a base address such as http://localhost:8000/v1."""
     remedy = "Give the server's base address, such as http://localhost:8000/v1."
     try:
         parts = urlsplit(endpoint.strip())
@@ -75,33 +78,58 @@ def read_key(variable: str | None) -> str:
         raise LapError("the key", "holds a line break or a character that is not ASCII", "Copy it again.")
     return key
 
-# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #8560860d
+# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #fa62c785
 class Unfinished(str):
-    """A reply that was cut off or refused; `why` says which."""
+    """A reply that is not whole, and `why`. If more room would help, `tokens` is the room that it had."""
 
     why: str
+    tokens: int | None
 
-    def __new__(cls, text: str, why: str = "it was cut off before its end") -> "Unfinished":
+    def __new__(
+        cls, text: str, why: str = "it was cut off before its end", tokens: int | None = None
+    ) -> "Unfinished":
         reply = super().__new__(cls, text)
-        reply.why = why
+        reply.why, reply.tokens = why, tokens
         return reply
 
 
 _ENDINGS = {"stop", "stop_sequence", "end_turn", "eos", "eos_token"}
+_OUT_OF_TOKENS = {"length", "max_tokens"}
 
 
-def _judged(text: str, ending: str | None, refused: bool) -> str:
+def _judged(text: str, ending: str | None, refused: bool, tokens: int) -> str:
+    ending = (ending or "stop").lower()
     if refused or ending == "content_filter":
         return Unfinished(text, "it is a refusal")
-    return text if (ending or "stop").lower() in _ENDINGS else Unfinished(text)
+    return (
+        text if ending in _ENDINGS else Unfinished(text, tokens=tokens if ending in _OUT_OF_TOKENS else None)
+    )
 
-# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #3e287a07
+# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #3962454a
+def _inner_error(body: str | bytes) -> Any:
+    """The error that a response's body holds, if any."""
+    with suppress(ValueError):
+        match json.loads(body):
+            case {"error": error} if error:
+                return error
+            case {"choices": [{"error": error}, *_]}:
+                return error
+    return None
+
+
+def _take_inner_status(response: Any) -> None:
+    error = _inner_error(response.read()) if response.status_code == 200 else None
+    if isinstance(error, dict) and re.fullmatch(r"[45]\d\d", str(error.get("code"))):
+        response.status_code = int(error["code"])
+
+# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #3a55fcd3
 _HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-length", "user-agent"}
 _KEY_ADVICE = f"Put a valid key in {KEY_VARIABLE}, or in the variable that --key-variable names."
 _ADVICE = {401: _KEY_ADVICE, 402: "Check the account's balance.", 403: _KEY_ADVICE}
 _LATER = "Check the address and the connection, then run again. Finished work is kept."
+_USUAL_TOKENS = 4096  # What a server is taken to allow, if it says nothing.
 
-
+# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #d3442a01
 @dataclass(frozen=True)
 class Endpoint:
     """The model `model` behind the chat-completions address `url`. Call it with a conversation."""
@@ -129,43 +157,70 @@ class Endpoint:
         trouble = f"status {retry.status_code}" if retry.status_code else "no answer"
         say(f"{self}: {trouble}; trying again in {retry.planned_delay:.1f} s")
 
-    def _complete(self, messages: Any) -> Any:
+    def _client(self) -> Any:
         import openai
 
         address, _, query = self.url.partition("?")
-        with openai.OpenAI(
+        hooks = {"request": [self._sign], "response": [_take_inner_status]}
+        return openai.OpenAI(
             api_key="replaced when the request is signed",
             base_url=address.removesuffix("/chat/completions"),
             default_query=dict(parse_qsl(query)),
             max_retries=self.tries - 1,
             on_retry=self._tell_of_retry,
             timeout=openai.Timeout(self.timeout, connect=10),
-            http_client=openai.DefaultHttpxClient(
-                follow_redirects=False, event_hooks={"request": [self._sign]}
-            ),
-        ) as client:
+            http_client=openai.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks),  # type: ignore[arg-type]
+        )
+
+    def _post(self, messages: Any, **limit: int) -> tuple[int, str]:
+        """The status and the body of the server's last response, after any retries."""
+        import openai
+
+        with self._client() as client:
             try:
-                return client.chat.completions.create(model=self.model, messages=messages)
+                request = {"model": self.model, "messages": messages, **limit}
+                return 200, client.post("/chat/completions", body=request, cast_to=str)
             except openai.APIConnectionError as error:
-                raise LapError(self, f"gave no answer in {self.tries} tries ({error})", _LATER) from None
+                is_slow = isinstance(error, openai.APITimeoutError)
+                remedy = (
+                    f"If it needs over {self.timeout:g} s, raise --timeout or llm_timeout. "
+                    if is_slow
+                    else ""
+                )
+                raise LapError(
+                    self, f"gave no answer in {self.tries} tries ({error})", remedy + _LATER
+                ) from None
             except openai.APIStatusError as error:
-                raise self._failure(error.status_code, error.response.text) from None
+                if "max_tokens" in limit and "'max_completion_tokens' instead" in error.response.text:
+                    return self._post(messages, max_completion_tokens=limit["max_tokens"])
+                return error.status_code, error.response.text
 
     def _failure(self, status: int, body: str) -> LapError:
         said = " ".join(self._clean(body).split())[:300]
+        if status == 200:
+            return LapError(self, f"answered with an error ({said})", "Mend what it names, then run again.")
         remedy = _ADVICE.get(status, "Check the address, the model's name, and that it accepts any frames.")
         may_pass = status == 429 or status >= 500
         return LapError(self, f"answered with status {status} ({said})", _LATER if may_pass else remedy)
 
-    def __call__(self, turns: Sequence[str], frames: Frames = (), attempt: int = 0) -> str:
-        messages = chat_messages(turns, frames)
+    def __call__(
+        self, turns: Sequence[str], frames: Frames = (), attempt: int = 0, tokens: int | None = None
+    ) -> str:
+        status, said = self._post(chat_messages(turns, frames), **({"max_tokens": tokens} if tokens else {}))
+        if status == 400 and tokens and attempt and "token" in said:
+            return Unfinished("", f"it was cut off, and the server does not allow {tokens:,} tokens")
+        if status != 200 or _inner_error(said):
+            raise self._failure(status, said)
         try:
-            choice = self._complete(messages).choices[0]
-            content = choice.message.content or ""
+            body = json.loads(said)
+            choice, message = body["choices"][0], body["choices"][0]["message"]
+            content = message.get("content") or ""
             parts = [{"text": content}] if isinstance(content, str) else content
-            refused = choice.message.refusal or any(part.get("refusal") for part in parts)
-            text = self._clean("".join(part.get("text", "") for part in parts))
-            return _judged(text, choice.finish_reason, bool(refused))
+            refused = message.get("refusal") or any(part.get("refusal") for part in parts)
+            # A model's thinking comes in a field of its own, or in parts of another type.
+            text = "".join(part.get("text", "") for part in parts if part.get("type", "text") == "text")
+            room = tokens or int((body.get("usage") or {}).get("completion_tokens") or _USUAL_TOKENS)
+            return _judged(self._clean(text), choice.get("finish_reason"), bool(refused), room)
         except (ValueError, LookupError, TypeError, AttributeError):
             remedy = "Check the address; most end in /v1."
             raise LapError(self, "did not answer with a chat completion", remedy) from None

@@ -6,10 +6,11 @@
 __all__ = ['MILNCE_ORIGIN', 'S3d', 'S3dEncoder', 'load_s3d_encoder', 'S3dEncoding', 'MilNceText', 'load_milnce_text',
            'embed_milnce']
 
-# %% ../../nbs/lib/pretrained/00_milnce.ipynb #52d73ce4
+# %% ../../nbs/lib/pretrained/00_milnce.ipynb #0ccd7bd1
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice, tee
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.device import Hardware
+from ..core.memory import memory_advice
 from ..core.messages import LapError, first_line, say
 from ..core.pickles import read_published
 from ..video.decoding import video_seconds
@@ -56,7 +58,17 @@ class _Gate(nn.Module):
     def forward(self, video: Tensor) -> Tensor:
         return video * self.fc(video.mean((2, 3, 4))).sigmoid()[..., None, None, None]
 
-# %% ../../nbs/lib/pretrained/00_milnce.ipynb #cba6c517
+# %% ../../nbs/lib/pretrained/00_milnce.ipynb #4487180d
+def _max_pool(
+    video: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: int = 0, *, ceil_mode: bool = False
+) -> Tensor:
+    """`max_pool3d` of `video` (batch, channels, time, height, width)."""
+    pool = partial(functional.max_pool2d, ceil_mode=ceil_mode)
+    flat = pool(video.flatten(0, 1), kernel[1:], stride[1:], padding)
+    pooled = pool(flat.flatten(2), (kernel[0], 1), (stride[0], 1), (padding, 0))
+    return pooled.reshape(*video.shape[:2], -1, *flat.shape[2:])
+
+# %% ../../nbs/lib/pretrained/00_milnce.ipynb #42d24d7a
 class _Inception(nn.Module):
     def __init__(self, inputs: int, name: str, width: Callable[[str], int]) -> None:
         super().__init__()
@@ -76,16 +88,16 @@ class _Inception(nn.Module):
             self.gating_b0(self.conv_b0(video)),
             self.gating_b1(self.conv_b1_b(self.conv_b1_a(video))),
             self.gating_b2(self.conv_b2_b(self.conv_b2_a(video))),
-            self.gating_b3(self.conv_b3_b(functional.max_pool3d(video, 3, stride=1, padding=1))),
+            self.gating_b3(self.conv_b3_b(_max_pool(video, (3, 3, 3), (1, 1, 1), padding=1))),
         ]
         return torch.cat(branches, dim=1)
 
-# %% ../../nbs/lib/pretrained/00_milnce.ipynb #211d80e8
+# %% ../../nbs/lib/pretrained/00_milnce.ipynb #3867c213
 def _pool(video: Tensor, kernel: tuple[int, int, int], stride: tuple[int, int, int]) -> Tensor:
     padding = [
         side for size, step in zip(kernel[::-1], stride[::-1], strict=True) for side in (0, size - step)
     ]
-    return functional.max_pool3d(functional.pad(video, padding), kernel, stride, ceil_mode=True)
+    return _max_pool(functional.pad(video, padding), kernel, stride, ceil_mode=True)
 
 
 def _fold_cubes(video: Tensor) -> Tensor:
@@ -125,7 +137,7 @@ class S3d(nn.Module):
                 video = self.get_submodule(name)(video)
         return self.fc(video.mean((2, 3, 4)))
 
-# %% ../../nbs/lib/pretrained/00_milnce.ipynb #166a4792
+# %% ../../nbs/lib/pretrained/00_milnce.ipynb #26e2e2a0
 MILNCE_ORIGIN = (
     "Put s3d_howto100m.pth and s3d_dict.npy in one folder and name it as milnce:FOLDER. They are "
     "published at https://github.com/antoine77340/S3D_HowTo100M."
@@ -158,7 +170,7 @@ class S3dEncoder:
             clip = torch.zeros(_FRAMES_PER_SECOND, 3, self.frame_size, self.frame_size)
             for place, frame in enumerate(islice(frames, len(shown))):
                 clip[place] = frame
-            with self.hardware.autocast():
+            with memory_advice("encoding frames", "Lower frame_size."), self.hardware.autocast():
                 features = self.network(clip.transpose(0, 1)[None].to(self.hardware.device))
             yield features[0].float().cpu().numpy()
 

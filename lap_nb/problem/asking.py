@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ask_between', 'ask_next', 'Case', 'Controls', 'observe_so_far', 'ask', 'blind_success']
 
-# %% ../../nbs/1_problem/details/08_asking.ipynb #06086286
+# %% ../../nbs/1_problem/details/08_asking.ipynb #97cf860e
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..core.device import seeded
-from ..core.training import memory_advice
+from ..core.memory import memory_advice
 from .disturbances import show_ends
 from .observations import Glimpse, Observer
 from .prediction import Captions, Prediction, Proposals, as_prediction, keeping_ends
@@ -140,7 +140,7 @@ def observe_so_far(observer: Observer, windows: Sequence[Window], history: str) 
     firsts = dict(zip(shown, accumulate(shown.values(), initial=0), strict=False))
     return [clips[firsts[w.video.name] : firsts[w.video.name] + w.first_step] for w in windows]
 
-# %% ../../nbs/1_problem/details/08_asking.ipynb #e7150aa4
+# %% ../../nbs/1_problem/details/08_asking.ipynb #ddbc0fa5
 def ask(
     method: Any, observer: Observer, windows: Sequence[Window], settings: CommonSettings
 ) -> tuple[Prediction, list[int]]:
@@ -153,7 +153,8 @@ def ask(
         keys = [list(pair) for pair in zip(starts.keys(), goals.keys(), strict=True)]
     order = sorted(range(len(windows)), key=keys.__getitem__)
     tasks = [windows[number].video.task for number in order]
-    with seeded(settings.seed, "plan"), memory_advice("planning"):
+    remedy = "Score fewer videos with test_videos, or lower top_plans."
+    with seeded(settings.seed, "plan"), memory_advice("planning", remedy):
         if settings.question == "next":
             shown, is_cut = so_far[0], settings.history == "steps"
             prediction = ask_next(

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LENGTHS', 'make_questions', 'windows_of', 'unseen_tasks', 'scored_videos', 'training_videos', 'shows_truth',
-           'disturbances_of', 'conditions_of', 'abilities_needed']
+           'observation_source', 'disturbances_of', 'conditions_of', 'abilities_needed']
 
 # %% ../../nbs/1_problem/05_questions.ipynb #043f00e7
 from collections.abc import Sequence
@@ -74,10 +74,17 @@ def training_videos(dataset: Dataset, settings: CommonSettings, unseen: Sequence
         kept.update(names[: settings.unseen_videos if task in unseen else settings.train_videos])
     return tuple(video for video in dataset.videos if video.name in kept and video.split != "test")
 
-# %% ../../nbs/1_problem/05_questions.ipynb #02766f7c
+# %% ../../nbs/1_problem/05_questions.ipynb #1f3b0f51
 def shows_truth(settings: CommonSettings) -> bool:
     """Whether every clip comes with its true action."""
     return getattr(settings, "recogniser", None) == "truth"
+
+
+def observation_source(dataset: Dataset, settings: CommonSettings) -> str:
+    """Where the numbers that the method sees come from."""
+    first = dataset.videos[0]
+    source = "steps" if first.step_features is not None else "features" if first.feature_file else "videos"
+    return "none" if shows_truth(settings) else source
 
 
 def disturbances_of(settings: Trial) -> dict[str, str]:

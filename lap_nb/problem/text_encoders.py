@@ -6,7 +6,7 @@
 __all__ = ['DEFAULT_ENCODER', 'Pooling', 'embed_texts', 'TextEncoder', 'TextOptions', 'PretrainedEncoder', 'text_encoder',
            'description_embeddings']
 
-# %% ../../nbs/1_problem/details/03_text_encoders.ipynb #09b191c0
+# %% ../../nbs/1_problem/details/03_text_encoders.ipynb #6fbb7ac5
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -18,8 +18,8 @@ from torch import Tensor
 
 from ..core.device import CPU, Hardware
 from ..core.fingerprints import Traced
-from ..core.pretrained import load_sentence_encoder, model_identity
-from ..core.training import memory_advice
+from ..core.memory import memory_advice
+from ..core.pretrained import load_sentence_encoder, model_identity, pinned
 from . import settings as declared
 from .parts import cached_tensors, checked, describe_part
 from .settings import CommonSettings, Options, Slot
@@ -45,7 +45,7 @@ def _load(name: str, identity: str, pooling: Pooling, device: torch.device) -> A
         model[1] = modules.Pooling(model[0].get_embedding_dimension(), mode)
     return model
 
-# %% ../../nbs/1_problem/details/03_text_encoders.ipynb #298b4b50
+# %% ../../nbs/1_problem/details/03_text_encoders.ipynb #e249945b
 def embed_texts(
     texts: Sequence[str], encoder: str = DEFAULT_ENCODER, hardware: Hardware = CPU, pooling: Pooling = "auto"
 ) -> Tensor:
@@ -57,12 +57,12 @@ def embed_texts(
         from lap_nb.pretrained.milnce import embed_milnce
 
         return embed_milnce(distinct, Path(encoder.removeprefix("milnce:")).expanduser(), hardware)[rows]
-    with memory_advice("embedding texts"):
-        model = _load(encoder, model_identity(encoder), pooling, hardware.device)
+    with memory_advice("embedding texts", "Choose a smaller text_encoder."):
+        model = _load(encoder, model_identity(pinned(encoder)), pooling, hardware.device)
         options = {"batch_size": hardware.block(64), "normalize_embeddings": True, "show_progress_bar": False}
         return torch.from_numpy(model.encode([text or " " for text in distinct], **options))[rows]
 
-# %% ../../nbs/1_problem/details/03_text_encoders.ipynb #a11ab239
+# %% ../../nbs/1_problem/details/03_text_encoders.ipynb #d2fb3d05
 class TextEncoder(Traced):
     """Subclass this, write `embed`, and pass the class as the setting `text_encoder`."""
 
@@ -103,7 +103,7 @@ class PretrainedEncoder(TextEncoder):
         return embed_texts(texts, self.options.text_encoder, self.hardware, self.options.text_pooling)
 
     def identity(self) -> Any:
-        return [model_identity(self.options.text_encoder), self.options.text_pooling]
+        return [model_identity(pinned(self.options.text_encoder)), self.options.text_pooling]
 
 
 def text_encoder(settings: CommonSettings, hardware: Hardware) -> TextEncoder:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IMAGE_TEXT_MODEL', 'BEST_COMMON', 'picture_width', 'embed_sentences', 'ImageText']
 
-# %% ../../nbs/4_procedure/details/04_image_text.ipynb #a44f33e7
+# %% ../../nbs/4_procedure/details/04_image_text.ipynb #e85b1346
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -17,15 +17,15 @@ from torch.nn.functional import normalize
 
 from ..core.cache import open_cache
 from ..core.device import Hardware
+from ..core.memory import memory_advice
 from ..core.messages import LapError
-from ..core.pretrained import load_pretrained, model_identity, quietly
-from ..core.training import memory_advice
+from ..core.pretrained import load_pretrained, model_identity, pinned, quietly
 from ..problem.parts import read_tensors, write_tensors
 from ..problem.roles import Recogniser
 from ..problem.settings import CommonSettings
 from ..video.clips import Clips
 
-# %% ../../nbs/4_procedure/details/04_image_text.ipynb #5eddcc70
+# %% ../../nbs/4_procedure/details/04_image_text.ipynb #f20528b3
 IMAGE_TEXT_MODEL = "google/siglip2-large-patch16-256"
 
 
@@ -58,15 +58,15 @@ def _load(name: str, identity: str, device: torch.device) -> tuple[Any, Any]:
 @torch.no_grad()
 def embed_sentences(sentences: Sequence[str], name: str, hardware: Hardware) -> Tensor:
     """Unit vectors (sentences, width) in the space of the model's pictures."""
-    tokenizer, model = _load(name, model_identity(name), hardware.device)
+    tokenizer, model = _load(name, model_identity(pinned(name)), hardware.device)
     lower = [sentence.lower() for sentence in sentences]
     length = model.config.max_position_embeddings
     ids = tokenizer(lower, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
-    with memory_advice("embedding the steps"):
+    with memory_advice("embedding the steps", "Choose a smaller frame_encoder."):
         parts = [model(part.to(hardware.device)).pooler_output.cpu() for part in ids.input_ids.split(32)]
     return normalize(torch.cat(parts))
 
-# %% ../../nbs/4_procedure/details/04_image_text.ipynb #20a87bc5
+# %% ../../nbs/4_procedure/details/04_image_text.ipynb #a81e77d5
 _EMPTY = ("an image", "a black image", "a blank image", "random noise")
 _COMMON = (
     "chop the onions", "slice the tomatoes", "peel the potatoes", "wash the rice", "fry the chicken in oil",
@@ -94,7 +94,7 @@ def _other_sentences(settings: CommonSettings, hardware: Hardware) -> Tensor:
     def build(folder: Path) -> None:
         write_tensors(folder, {"vectors": embed_sentences(sentences, name, hardware)})
 
-    inputs = [sentences, model_identity(name), str(hardware)]
+    inputs = [sentences, model_identity(pinned(name)), hardware.key]
     return read_tensors(open_cache(settings.cache).stage("sentences", inputs, build))["vectors"]
 
 # %% ../../nbs/4_procedure/details/04_image_text.ipynb #5cde0263

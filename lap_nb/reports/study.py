@@ -182,7 +182,7 @@ class _Subject:
             why = "The dataset's folder has annotations but no features or videos (see docs/data.md)."
             raise Missing(why, self.command(features="FOLDER_OF_FEATURES"))
 
-# %% ../../nbs/lib/reports/06_study.ipynb #8407acb1
+# %% ../../nbs/lib/reports/06_study.ipynb #9117e789
 class Study(_Subject):
     """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
 
@@ -242,7 +242,7 @@ class Study(_Subject):
             )
 
     def _fold_run(self, settings: Settings) -> Run:
-        inputs = [files_fingerprint(settings), self._data_digests[settings.fold], str(self.hardware)]
+        inputs = [files_fingerprint(settings), self._data_digests[settings.fold], self.hardware.key]
         key = fingerprint(settings.model_dump(exclude={"data", "cache"}), run_code(settings), inputs)
         run = _finished(self.cache.root / "runs" / key)
         if run is None and self.cached_only:

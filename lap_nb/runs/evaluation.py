@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_model', 'match_actions', 'evaluate']
 
-# %% ../../nbs/lib/runs/05_evaluation.ipynb #991f5c0a
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #bffe054b
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -26,7 +26,7 @@ from ..problem.asking import ask, blind_success
 from ..problem.dataset import Action, Dataset
 from ..problem.parts import read_part, restore_parts
 from ..problem.prediction import Prediction, rank_plans
-from ..problem.questions import scored_videos, windows_of
+from ..problem.questions import observation_source, scored_videos, windows_of
 from ..problem.settings import Trial
 from ..problem.tasks import read_tasks
 from lap_nb.problem.training_data import (
@@ -44,13 +44,12 @@ from lap_nb.runs.catalogue import (
     uses_labels,
     who_answers,
 )
-from .presets import check_question, stored_settings, typed_settings
+from .presets import check_question, stored_settings, typed_settings, with_commits
 from .run_folder import Run, open_run
 from lap_nb.runs.runner import (
     check_observable,
     check_tasks,
     is_done,
-    observation_source,
     run_dataset,
     run_identity,
     score_answers,
@@ -220,7 +219,7 @@ def _check_alike(run: Run, data: TrainingData, window: Window, source: str) -> N
             data.settings.data or data.dataset.name, cause, "Extract its features as the run's were."
         )
 
-# %% ../../nbs/lib/runs/05_evaluation.ipynb #3d01a4f2
+# %% ../../nbs/lib/runs/05_evaluation.ipynb #14116651
 def _evaluation(
     run: Run, trained: Settings, settings: Settings, dataset: Dataset, out: Path, identity: dict[str, Any]
 ) -> None:
@@ -233,12 +232,16 @@ def _evaluation(
             settings.data or settings.dataset, f"has no action of {run.folder}", "Name them alike."
         )
     hardware, model = choose_hardware(settings.device, settings.precision), run.folder / "model"
-    data = TrainingData(dataset, settings.for_training(), observer_for(settings, hardware))
+    data = TrainingData(
+        dataset, settings.for_training(), observer_for(with_commits(settings, run.metrics), hardware)
+    )
     _check_alike(run, data, windows[0], observation_source(dataset, settings))
     if (model / "tasks").is_dir():
         check_tasks(read_tasks(model / "tasks").__contains__, windows, settings)
     kept = settings.for_asking().model_dump(include={"top_plans", "draws", "short_videos", "cache", "device"})
-    method = method_of(trained)(trained.for_training().model_copy(update=kept), hardware)
+    method = method_of(trained)(
+        with_commits(trained, run.metrics).for_training().model_copy(update=kept), hardware
+    )
     restore_parts(method, model, [action.description for action in known], data.cache)
     live_curves(out).begin()
     is_renumbered, asked = ids != list(range(len(dataset.actions))), windows
@@ -269,6 +272,7 @@ def _evaluation(
         "action_count": len(actions),
         "blind_sr": blind_success(data, windows),
         "swaps": run.metrics.get("swaps", []),
+        "commits": run.metrics.get("commits", {}),
         "seconds": seconds,
         "has_model": False,
     }

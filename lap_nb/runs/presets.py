@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['read_config', 'check_question', 'typed_settings', 'all_settings', 'ignored_options', 'resolve_settings',
-           'upgraded_settings', 'stored_settings']
+           'upgraded_settings', 'stored_settings', 'with_commits']
 
-# %% ../../nbs/lib/runs/01_presets.ipynb #3c1c2510
+# %% ../../nbs/lib/runs/01_presets.ipynb #08ac9618
 import re
 import tomllib
 from collections.abc import Collection, Mapping
@@ -18,6 +18,7 @@ from pydantic.fields import FieldInfo
 
 from ..core.files import read_text
 from ..core.messages import LapError, first_line, suggest
+from ..core.pretrained import pinned
 from ..datasets.registry import DATASETS
 from ..lap.captioner.base import Captioner
 from ..problem.parts import used_options
@@ -253,3 +254,12 @@ def stored_settings(metrics: Mapping[str, Any], folder: Path, named: Mapping[str
         raise LapError(
             folder / "metrics.json", f"has no valid setting {name!r}", "Copy the run folder again."
         ) from None
+
+# %% ../../nbs/lib/runs/01_presets.ipynb #48124a70
+def with_commits(settings: Settings, metrics: Mapping[str, Any]) -> Settings:
+    """`settings`, with each hub model pinned to the commit that a run's `metrics` record."""
+    commits, fields = metrics.get("commits", {}), type(settings).model_fields
+    names = [name for name in commits if name in fields and "model" in fields[name].metadata]
+    return settings.model_copy(
+        update={name: pinned(getattr(settings, name), commits[name]) for name in names}
+    )

@@ -6,7 +6,7 @@
 __all__ = ['Seconds', 'GIVE_FEATURES', 'whole_seconds', 'glimpse_moments', 'row_moments', 'glimpse_reader', 'FrameEncoder',
            'load_frame_encoder', 'Recording', 'open_recordings', 'View', 'Encoding', 'encode_views']
 
-# %% ../../nbs/lib/video/05_encoding.ipynb #cfbc2b00
+# %% ../../nbs/lib/video/05_encoding.ipynb #ea8df6f7
 import inspect
 import math
 from collections import defaultdict
@@ -25,9 +25,9 @@ from PIL import Image
 from ..core.cache import Cache
 from ..core.device import Hardware
 from ..core.fingerprints import fingerprint
+from ..core.memory import memory_advice
 from ..core.messages import LapError, first_line, progress
-from ..core.pretrained import load_pretrained, model_identity, quietly
-from ..core.training import memory_advice
+from ..core.pretrained import load_pretrained, model_identity, pinned, quietly
 from .clips import FrameReader
 from .decoding import read_frames, video_seconds
 from .feeding import ahead, stream_frames
@@ -96,7 +96,7 @@ def _resizing(processor: Any, frame_size: int, name: str) -> dict[str, dict[str,
         for part, size in sizes.items()
     }
 
-# %% ../../nbs/lib/video/05_encoding.ipynb #d058e09d
+# %% ../../nbs/lib/video/05_encoding.ipynb #3a47112c
 @dataclass(frozen=True)
 class FrameEncoder:
     """A loaded image model with its preprocessing."""
@@ -127,7 +127,8 @@ class FrameEncoder:
         if self.resizing and "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters:
             inputs["interpolate_pos_encoding"] = True
         try:
-            with memory_advice("encoding frames"), torch.no_grad(), self.hardware.autocast():
+            advice = memory_advice("encoding frames", "Lower frame_size, or choose a smaller frame_encoder.")
+            with advice, torch.no_grad(), self.hardware.autocast():
                 for key in batch[0]:
                     inputs[key] = torch.cat([item[key] for item in batch]).to(self.hardware.device)
                 output = self.model(**inputs)
@@ -140,7 +141,7 @@ class FrameEncoder:
             pooled = hidden[:, 0] if hidden.ndim == 3 else hidden.mean(dim=(2, 3))
         return pooled.flatten(1).float().cpu().numpy()
 
-# %% ../../nbs/lib/video/05_encoding.ipynb #00e6bc9c
+# %% ../../nbs/lib/video/05_encoding.ipynb #c7795408
 @lru_cache(maxsize=1)
 def _load(name: str, identity: str, frame_size: int, hardware: Hardware) -> FrameEncoder:
     from transformers import AutoImageProcessor
@@ -155,7 +156,7 @@ def _load(name: str, identity: str, frame_size: int, hardware: Hardware) -> Fram
 
 def load_frame_encoder(name: str, hardware: Hardware, frame_size: int = 0) -> FrameEncoder:
     """The image model with hub name or folder `name`; `frame_size` 0 keeps its own resolution."""
-    return _load(name, model_identity(name), frame_size, hardware)
+    return _load(name, model_identity(pinned(name)), frame_size, hardware)
 
 # %% ../../nbs/lib/video/05_encoding.ipynb #b2adcbbf
 @dataclass(frozen=True)
@@ -221,7 +222,7 @@ class Encoding:
         """The vector of the picture that was read from `source`."""
         return next(load_frame_encoder(self.name, self.hardware, self.frame_size).encode([pixels]))
 
-# %% ../../nbs/lib/video/05_encoding.ipynb #8bcf693e
+# %% ../../nbs/lib/video/05_encoding.ipynb #1ec3ccb3
 def encode_views(views: Sequence[View], rows: int, encoding: Encoding, cache: Cache) -> NDArray[np.float32]:
     """The features (views, rows, width) of `views`."""
     if not encoding.name:
@@ -233,7 +234,9 @@ def encode_views(views: Sequence[View], rows: int, encoding: Encoding, cache: Ca
         wanted[view.recording.path].update(moments)
         places.append((view.recording.path, moments))
     keys = {view.recording.path: view.recording.key for view in views}
-    encoder_key = fingerprint(model_identity(encoding.name), encoding.frame_size, str(encoding.hardware))
+    encoder_key = fingerprint(
+        model_identity(pinned(encoding.name)), encoding.frame_size, encoding.hardware.key
+    )
     folder = frames_folder(cache, encoder_key)
     vectors = cached_moments(wanted, keys, encoding.vectors, folder)
     return np.array([[vectors[path][moment] for moment in moments] for path, moments in places])

@@ -17,7 +17,7 @@ def teacher_probability(forcing: Forcing, step: int, steps: int) -> float:
     """The chance that a clip is teacher-forced at `step` of `steps`."""
     return forcing.teacher_start + (forcing.teacher_end - forcing.teacher_start) * step / max(1, steps - 1)
 
-# %% ../../../nbs/2_lap/02_forcing.ipynb #b3ced5b6
+# %% ../../../nbs/2_lap/02_forcing.ipynb #cf78f07b
 class Discriminator(nn.Module):
     """Gives a logit for "teacher-forced" from a caption's hidden states and its clip's memory."""
 
@@ -35,9 +35,10 @@ class Discriminator(nn.Module):
     def forward(self, states: Tensor, lengths: list[int], memory: Tensor) -> Tensor:
         """`states` (tokens, text_width) holds captions of `lengths` end to end, one for each clip."""
         counts = torch.tensor(lengths, device=states.device)[:, None]
-        present = torch.arange(max(lengths), device=states.device) < counts
+        positions = torch.arange(max(lengths), device=states.device)
+        present, firsts = positions < counts, counts.cumsum(0) - counts
         narrowed = self.narrow(states)  # Before padding, which would triple the work.
-        padded = narrowed.new_zeros(*present.shape, 64).index_put((present,), narrowed)
+        padded = narrowed[(firsts + positions) * present] * present[..., None]
         # LSTMs lack a reduced-precision kernel on some hardware, and these are tiny.
         with torch.autocast(states.device.type, enabled=False):
             text, vision = self.text_encoder(padded.float())[0], self.vision_encoder(memory.float())[0]

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['NEGLIGIBLE', 'write_captions', 'Branch', 'description_tree', 'action_probabilities', 'draw_actions']
 
-# %% ../../../nbs/2_lap/details/captioner/02_generation.ipynb #bb400aef
+# %% ../../../nbs/2_lap/details/captioner/02_generation.ipynb #ace7720e
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch import Tensor
 from .base import CaptionSampling, draw_tokens
 from .decoder import Context, Prefixes
 
-# %% ../../../nbs/2_lap/details/captioner/02_generation.ipynb #b1289e52
+# %% ../../../nbs/2_lap/details/captioner/02_generation.ipynb #0b73b2ae
 @torch.no_grad()
 def write_captions(
     prefixes: Prefixes, context: Context, noise: Tensor, sampling: CaptionSampling, boundary: int
@@ -41,7 +42,7 @@ def write_captions(
             [distinct.setdefault(key, len(distinct)) for key in zip(nodes, owners, strict=True)]
         )
         states = prefixes.states([node for node, _ in distinct], [clip for _, clip in distinct], context)
-        logits, captions = prefixes.decoder.logits(states).float(), prefixes.tensor(active)
+        logits, captions = prefixes.decoder.logits(states), prefixes.tensor(active)
         drawn = draw_tokens(logits, rows, noise[position, captions], sampling)
         nll[captions] -= logits.log_softmax(-1)[rows, drawn]
         grown = list(zip(active, nodes, drawn.tolist(), strict=True))
@@ -53,8 +54,8 @@ def write_captions(
         active, parents, tokens = map(list, zip(*unfinished, strict=True))
     return written, (nll.cpu() / torch.tensor([len(caption) for caption in written])).view(clips, count)
 
-# %% ../../../nbs/2_lap/details/captioner/02_generation.ipynb #20f94ab5
-@dataclass
+# %% ../../../nbs/2_lap/details/captioner/02_generation.ipynb #cd33e535
+@dataclass(eq=False)
 class Branch:
     """The `actions` whose descriptions share a prefix, and the `children` by next token."""
 
@@ -69,6 +70,18 @@ class Branch:
             branch = branch.children[token]
         return weights
 
+    @cached_property
+    def forks(self) -> dict["Branch", list[int]]:
+        """Each fork in the finished tree below, with the tokens that lead to it."""
+        found: dict[Branch, list[int]] = {}
+        waiting: list[tuple[Branch, list[int]]] = [(self, [])]
+        while waiting:
+            branch, tokens = waiting.pop()
+            if len(branch.children) > 1:
+                found[branch] = tokens
+            waiting += [(child, [*tokens, token]) for token, child in branch.children.items()]
+        return found
+
 
 def description_tree(sequences: Sequence[Sequence[int]]) -> Branch:
     """The tree of token `sequences`, each of which ends with the boundary token."""
@@ -80,7 +93,24 @@ def description_tree(sequences: Sequence[Sequence[int]]) -> Branch:
             branch.actions.append(action)
     return root
 
-# %% ../../../nbs/2_lap/details/captioner/02_generation.ipynb #7a1221c4
+# %% ../../../nbs/2_lap/details/captioner/02_generation.ipynb #45769eab
+_FORKS_AT_ONCE = 16_384
+
+
+def _every_fork(prefixes: Prefixes, context: Context, tree: Branch, boundary: int) -> dict[Branch, Tensor]:
+    """For each fork, the logits (clips, children) on the CPU."""
+    decoder, forks, clips = prefixes.decoder, tree.forks, len(next(iter(context.values())))
+    paths = prefixes.follow([[boundary, *tokens] for tokens in forks.values()], context)
+    hidden = prefixes.hidden[prefixes.tensor([path[-1] for path in paths])]
+    choices = prefixes.tensor([[place, token] for place, fork in enumerate(forks) for token in fork.children])
+    parts = []
+    for some in torch.arange(clips, device=prefixes.device).split(max(1, _FORKS_AT_ONCE // len(forks))):
+        states = decoder.finish(hidden.repeat(len(some), 1), context, some.repeat_interleave(len(forks)))
+        parts.append(decoder.logits(states).unflatten(0, (len(some), -1))[:, choices[:, 0], choices[:, 1]])
+    sizes = [len(fork.children) for fork in forks]
+    return dict(zip(forks, torch.cat(parts).cpu().split(sizes, dim=1), strict=True))
+
+# %% ../../../nbs/2_lap/details/captioner/02_generation.ipynb #80e75d09
 NEGLIGIBLE = 1e-4
 
 
@@ -103,19 +133,28 @@ def _walk(
     clips = len(next(iter(context.values())))
     walkers = [_Walker(clip, prefixes.root(clip), boundary, tree, 1.0) for clip in range(clips)]
     stopped: list[_Walker] = []
+    is_at_once = prefixes.device.type != "cpu" and prefixes.decoder.text_only and tree.forks
+    known = _every_fork(prefixes, context, tree, boundary) if is_at_once else {}
     while walkers:
         owners = [walker.clip for walker in walkers]
         nodes = prefixes.extend([w.parent for w in walkers], [w.token for w in walkers], owners, context)
-        forks: dict[int, list[int]] = {}
+        forks: dict[Branch, list[int]] = {}
         for row, walker in enumerate(walkers):
             if len(walker.branch.children) > 1:
-                forks.setdefault(id(walker.branch), []).append(row)
-        shares: dict[int, list[float]] = {}
-        if order := [row for rows in forks.values() for row in rows]:
+                forks.setdefault(walker.branch, []).append(row)
+        if known or not forks:
+            scores = [known[fork][[owners[row] for row in rows]] for fork, rows in forks.items()]
+        else:
+            order = [row for rows in forks.values() for row in rows]
             states = prefixes.states([nodes[row] for row in order], [owners[row] for row in order], context)
-            for rows, group in zip(forks.values(), states.split([*map(len, forks.values())]), strict=True):
-                logits = prefixes.decoder.logits(group, prefixes.tensor([*walkers[rows[0]].branch.children]))
-                shares.update(zip(rows, share(logits.float().cpu()).tolist(), strict=True))
+            groups = zip(forks, states.split([*map(len, forks.values())]), strict=True)
+            scores = [
+                prefixes.decoder.logits(group, prefixes.tensor([*fork.children])).cpu()
+                for fork, group in groups
+            ]
+        shares: dict[int, list[float]] = {}
+        for rows, logits in zip(forks.values(), scores, strict=True):
+            shares.update(zip(rows, share(logits).tolist(), strict=True))
         following: list[_Walker] = []
         for row, (clip, _, _, branch, mass) in enumerate(walkers):
             for (token, child), part in zip(branch.children.items(), shares.get(row, [1.0]), strict=False):

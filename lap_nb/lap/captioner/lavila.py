@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LAVILA_ORIGIN', 'NarratorConfig', 'Narrator', 'narrator_config', 'build_narrator', 'NarratorReader',
-           'NarratorCaptioner', 'load_narrator', 'LavilaCaptioner']
+           'narrator_captioner', 'load_narrator', 'LavilaCaptioner']
 
 # %% ../../../nbs/2_lap/details/captioner/06_lavila.ipynb #d446ca8d
 import math
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ...core.messages import LapError
 from ...core.pickles import Published, read_published
 from ...core.pretrained import load_pretrained
-from .decoder import AttentionPooler, Context, GatedDecoder, Prefixes
+from .decoder import AttentionPooler, GatedDecoder
 from .gated import GatedBlock
 from .model import GatedCaptioner
 from .trained import TrainedCaptioner
@@ -153,29 +153,19 @@ class NarratorReader(nn.Module):
             tokens = self.encoder(pixels.to(self.pooler.queries.device))
         return self.pooler(tokens)
 
-# %% ../../../nbs/2_lap/details/captioner/06_lavila.ipynb #ce11a689
-_CONTEXT_BYTES = 2**30
+# %% ../../../nbs/2_lap/details/captioner/06_lavila.ipynb #df93d553
+def narrator_captioner(
+    narrator: Narrator, tokenizer: Any, descriptions: Sequence[str], frames: int = 4, fork_weight: float = 1.0
+) -> GatedCaptioner:
+    """`narrator` as a captioner that sees `frames` frames a clip."""
+    reader, width = NarratorReader(narrator.encoder, narrator.pooler, frames), narrator.config.width
+    captioner = GatedCaptioner(
+        reader, narrator.decoder, tokenizer, descriptions, memory_width=width, fork_weight=fork_weight
+    )
+    captioner.cpu_block = 1  # Its encoder alone keeps a CPU busy.
+    return captioner.eval()
 
 
-class _SparingPrefixes(Prefixes):
-    def extend(
-        self, parents: Sequence[int], tokens: Sequence[int], clips: Sequence[int], context: Context
-    ) -> list[int]:
-        rows = max(1, _CONTEXT_BYTES // sum(value[0].nbytes for value in context.values()))
-        nodes = []
-        for part in (slice(first, first + rows) for first in range(0, len(parents), rows)):
-            nodes += super().extend(parents[part], tokens[part], clips[part], context)
-        return nodes
-
-
-class NarratorCaptioner(GatedCaptioner):
-    """A gated captioner whose weights began as a LaViLa narrator's."""
-
-    def prefixes(self) -> Prefixes:
-        """A fresh store: with gated blocks between the layers, no prefix outlives its clip."""
-        return _SparingPrefixes(self.decoder)
-
-# %% ../../../nbs/2_lap/details/captioner/06_lavila.ipynb #4bfeb791
 def load_narrator(
     path: Path | str,
     descriptions: Sequence[str],
@@ -196,10 +186,7 @@ def load_narrator(
         )
         raise LapError(path, cause, LAVILA_ORIGIN)
     narrator.decoder.checkpointing = config.layers > 12 if checkpointing is None else checkpointing
-    reader = NarratorReader(narrator.encoder, narrator.pooler, frames)
-    return NarratorCaptioner(
-        reader, narrator.decoder, words, descriptions, memory_width=config.width, fork_weight=fork_weight
-    ).eval()
+    return narrator_captioner(narrator, words, descriptions, frames, fork_weight)
 
 
 class LavilaCaptioner(TrainedCaptioner):

@@ -6,8 +6,8 @@
 __all__ = ['LONGEST_DESCRIPTION', 'MOST_PREFIXES', 'Terms', 'tokenize_descriptions', 'check_descriptions', 'GatedCaptioner',
            'clip_examples', 'train_on_clips', 'CaptionerTrainer']
 
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #fa48c437
-from collections.abc import Callable, Iterator, Mapping, Sequence
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #ef0f21c2
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from os.path import commonprefix
 from pathlib import Path
@@ -19,6 +19,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from ...core.device import CPU, Hardware, current_team, seeded
+from ...core.memory import Result, in_batches
 from ...core.messages import LapError, progress
 from ...core.pretrained import load_pretrained
 from ...core.training import Examples, Schedule, train
@@ -70,7 +71,7 @@ def check_descriptions(descriptions: Sequence[str], tokenizer: str, *, keeps_sta
             "the descriptions", cause, "Shorten them, or set captioner=small or recogniser=prototypes."
         )
 
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #75d8022f
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #bf10f455
 class GatedCaptioner(nn.Module):
     """A `reader` whose memory is `memory_width` wide, and a gated GPT-2 `decoder`.
 
@@ -100,6 +101,9 @@ class GatedCaptioner(nn.Module):
         self.boundary, self.tree = place[tokenizer.eos_token_id], description_tree(self.targets)
         self.token_weights = [self.tree.weights(tokens, fork_weight) for tokens in self.targets]
         self._prefixes: Prefixes | None = None
+        # The clips that a CPU takes at once. Gates between the layers let no two clips share a prefix.
+        fitting = min(64, max(1, 100_000 // (decoder.depth * decoder.width)))
+        self.cpu_block = 64 if decoder.text_only else fitting
 
     def inputs(self, written: Sequence[Sequence[int]]) -> list[list[int]]:
         """What the decoder reads while it writes each of these token lists."""
@@ -127,16 +131,17 @@ class GatedCaptioner(nn.Module):
 
     @torch.no_grad()
     def caption(self, clips: Clips, sampling: CaptionSampling, hardware: Hardware = CPU) -> Captions:
-        noise, texts, nll = sampling_noise(sampling, max(map(len, self.targets))), [], []
-        with hardware.autocast():
-            for count, context in _contexts(self, clips, hardware, "Captioning"):
-                shared = noise[:, None].expand(-1, count, -1)
-                written, scores = write_captions(self.prefixes(), context, shared, sampling, self.boundary)
-                decoded = {tokens: self.text(tokens) for tokens in set(map(tuple, written))}
-                texts += [decoded[tuple(tokens)] for tokens in written]
-                nll.append(scores)
-        each = sampling.captions
-        return Captions([texts[first : first + each] for first in range(0, len(texts), each)], torch.cat(nll))
+        noise, each = sampling_noise(sampling, max(map(len, self.targets))), sampling.captions
+
+        def write(context: Context, count: int) -> tuple[list[str], Tensor]:
+            shared = noise[:, None].expand(-1, count, -1)
+            written, nll = write_captions(self.prefixes(), context, shared, sampling, self.boundary)
+            decoded = {tokens: self.text(tokens) for tokens in set(map(tuple, written))}
+            return [decoded[tuple(tokens)] for tokens in written], nll
+
+        blocks = _in_blocks(self, write, clips, hardware, "Captioning")
+        texts, nll = [text for block, _ in blocks for text in block], torch.cat([nll for _, nll in blocks])
+        return Captions([texts[first : first + each] for first in range(0, len(texts), each)], nll)
 
     def text(self, tokens: Sequence[int]) -> str:
         """The words that the decoder's `tokens` spell."""
@@ -145,12 +150,14 @@ class GatedCaptioner(nn.Module):
 
     @torch.no_grad()
     def log_likelihoods(self, clips: Clips, hardware: Hardware = CPU) -> Tensor:
-        with hardware.autocast():
-            contexts = _contexts(self, clips, hardware, "Scoring descriptions")
-            rows = [action_probabilities(self.prefixes(), c, self.tree, self.boundary) for _, c in contexts]
-        return torch.cat(rows).clamp(min=1e-12).log()
+        def score(context: Context, count: int) -> Tensor:
+            return action_probabilities(self.prefixes(), context, self.tree, self.boundary)
 
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #ef19248e
+        return (
+            torch.cat(_in_blocks(self, score, clips, hardware, "Scoring descriptions")).clamp(min=1e-12).log()
+        )
+
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #8f23c503
 Terms = Callable[
     [Clips, list[int], int], Mapping[str, Tensor]
 ]  # The loss of clips, given their actions and the step.
@@ -209,17 +216,29 @@ def _fine_tune(
         save_weights(captioner, folder)  # The discriminator has done its work.
 
 
-def _contexts(
-    captioner: GatedCaptioner, clips: Clips, hardware: Hardware, label: str
-) -> Iterator[tuple[int, Context]]:
-    captioner.to(hardware.device).eval()
-    # Between the layers no prefix is shared among clips, so a larger decoder takes fewer at once.
-    fitting = min(64, max(1, 100_000 // (captioner.decoder.depth * captioner.decoder.width)))
-    size = hardware.block(64) if captioner.decoder.text_only else fitting
-    for indices in progress(torch.arange(len(clips)).split(size), label):
-        yield len(indices), captioner.decoder.context(captioner.reader(clips[indices]))
+def _in_blocks(
+    captioner: GatedCaptioner,
+    compute: Callable[[Context, int], Result],
+    clips: Clips,
+    hardware: Hardware,
+    label: str,
+) -> list[Result]:
+    """What `compute` makes of each block's context and its number of clips."""
 
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #b5562ebd
+    def block(indices: list[int]) -> Result:
+        return compute(captioner.decoder.context(captioner.reader(clips[indices])), len(indices))
+
+    captioner.to(hardware.device).eval()
+    with hardware.autocast():
+        return list(
+            in_batches(block, progress(range(len(clips)), label), hardware.block(captioner.cpu_block))
+        )
+
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #1b92fe14
+def _of_clips(context: Context, clips: Tensor) -> Context:
+    return {place: value[clips] for place, value in context.items()}
+
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #898bb67c
 class CaptionerTrainer(nn.Module):
     """A captioner with its discriminator. Calling it gives the loss terms for a batch."""
 
@@ -251,16 +270,15 @@ class CaptionerTrainer(nn.Module):
         if decoder.text_only:
             nodes = [node for path in prefixes.follow(inputs, context) for node in path]
             return list(prefixes.states(nodes, clips, context).split(lengths))
-        hidden, _ = decoder.layers(
-            pad_sequence([prefixes.tensor(tokens) for tokens in inputs], True), context
-        )
+        padded = pad_sequence([torch.tensor(tokens) for tokens in inputs], batch_first=True)
+        hidden, _ = decoder.layers(padded.to(prefixes.device), context)
         positions = [position for length in lengths for position in range(length)]
-        hidden = hidden[prefixes.tensor(clips), prefixes.tensor(positions)]
-        return list(decoder.finish(hidden, context, prefixes.tensor(clips)).split(lengths))
+        rows, columns = prefixes.tensor([clips, positions])
+        return list(decoder.finish(hidden[rows, columns], context, rows).split(lengths))
 
     def _token_loss(self, states: list[Tensor], actions: list[int]) -> Tensor:
         pairs = [(own[: len(self.captioner.targets[a])], a) for own, a in zip(states, actions, strict=True)]
-        logits = self.captioner.decoder.logits(torch.cat([own for own, _ in pairs])).float()
+        logits = self.captioner.decoder.logits(torch.cat([own for own, _ in pairs]))
         tokens = [token for own, a in pairs for token in self.captioner.targets[a][: len(own)]]
         weights = logits.new_tensor(
             [w for own, a in pairs for w in self.captioner.token_weights[a][: len(own)]]
@@ -281,7 +299,7 @@ class CaptionerTrainer(nn.Module):
         written, owners, fed = list(truths), list(range(len(clips))), list(range(len(clips)))
         if free := (~taught).nonzero()[:, 0].tolist():
             with torch.no_grad():
-                own_context = {place: value[free] for place, value in context.items()}
+                own_context = _of_clips(context, prefixes.tensor(free))
                 captions = self._run_free(prefixes, own_context, [truths[clip] for clip in free])
             for clip, caption in zip(free, captions, strict=True):
                 if forcing.free_running_loss:
@@ -289,7 +307,7 @@ class CaptionerTrainer(nn.Module):
                 elif caption != truths[clip]:
                     fed[clip] = len(written)
                     written, owners = [*written, caption], [*owners, clip]
-        states = self._states(prefixes, written, {place: value[owners] for place, value in context.items()})
+        states = self._states(prefixes, written, _of_clips(context, prefixes.tensor(owners)))
         shown, lengths = torch.cat([states[row] for row in fed]), [len(written[row]) for row in fed]
         weight = forcing.adversarial_weight
         return {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['captioner_schedule', 'TrainedCaptioner']
 
-# %% ../../../nbs/2_lap/details/captioner/04_trained.ipynb #a3f87fc3
+# %% ../../../nbs/2_lap/details/captioner/04_trained.ipynb #4a8caf13
 import math
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping, Sequence
@@ -19,9 +19,10 @@ from torch import Tensor
 
 from ...core.cache import cached_records
 from ...core.device import seeded
+from ...core.memory import memory_advice
 from ...core.messages import LapError
-from ...core.pretrained import model_identity
-from ...core.training import Schedule, memory_advice
+from ...core.pretrained import model_identity, pinned
+from ...core.training import Schedule
 from ...core.weights import load_weights
 from .base import Captioner, CaptionerOptions, CaptionSampling, Forcing
 from .model import check_descriptions
@@ -111,12 +112,15 @@ class TrainedCaptioner(Captioner):
         found = _each(self, "likelihoods", None, clips, compute)
         return torch.from_numpy(np.stack([np.frombuffer(b64decode(row), "<f4") for row in found]))
 
-# %% ../../../nbs/2_lap/details/captioner/04_trained.ipynb #e208c0da
+# %% ../../../nbs/2_lap/details/captioner/04_trained.ipynb #af064248
 def _train(captioner: TrainedCaptioner, data: TrainingData) -> Path:
     settings, (clips, actions) = data.settings, data.steps()
     name = dict(settings)["captioner"]
     kind, _, model = name.partition(":")
     arguments = captioner.arguments(*clips.features.shape[1:])
+    # The network is built again from `config`, so that names the very commits that it was trained on.
+    model = pinned(model) if kind == "hub" else model
+    arguments |= {part: pinned(arguments[part]) for part in ("decoder", "tokenizer") if part in arguments}
     if not captioner.reads_pixels:
         arguments["change_weight"] = change_weight(data)
     config = {"kind": kind, "model": model, "options": arguments}
@@ -154,7 +158,8 @@ def _each(
 ) -> list[Any]:
     """What `compute` gives for each of `clips`, from the cache where it is there."""
     distinct, places = clips.distinct()
-    with memory_advice(f"computing {name}"):
+    remedy = "Lower captions, or choose a smaller captioner." if options else "Choose a smaller captioner."
+    with memory_advice(f"computing {name}", remedy):
         if captioner.cache is None:
             found = compute(distinct)
         else:
@@ -163,10 +168,10 @@ def _each(
             found = cached_records(
                 captioner.cache,
                 name,
-                [captioner.config, sources, weights, options, str(captioner.hardware)],
+                [captioner.config, sources, weights, options, captioner.hardware.key],
                 distinct.keys(),
                 lambda rows: compute(distinct[rows]),
-                block_size=4 if captioner.reads_pixels else captioner.hardware.block(128),
+                block_size=captioner.hardware.block(4 if captioner.reads_pixels else 128),
                 code=[type(captioner)],
             )
     return [found[place] for place in places.tolist()]

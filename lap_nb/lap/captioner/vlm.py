@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['VlmCaptioner', 'load_vlm', 'HubCaptioner']
 
-# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #6725cf3e
+# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #ed1fb090
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from ...core.device import CPU, Hardware, seeded
+from ...core.device import CPU, Hardware, float32_linear, seeded
+from ...core.memory import in_batches, memory_advice
 from ...core.messages import LapError, progress, say
 from ...core.pretrained import load_pretrained
-from ...core.training import Schedule, memory_advice
+from ...core.training import Schedule
 from .base import CaptionSampling, Forcing, draw_tokens, sampling_noise
 from .model import clip_examples, train_on_clips
 from .trained import TrainedCaptioner
 from ...pretrained.prompts import QUESTION, Frames, Prompter, load_prompter, reply_tokens
 from ...problem.prediction import Captions
+from ...problem.settings import CommonSettings
 from ...video.clips import Clips
 from ...video.feeding import clip_frames, stream_clips
 
@@ -97,7 +99,7 @@ def _sample(
         output = model(input_ids=branches[:, None] % logits.shape[1], use_cache=True, **{name: cache})
     return tokens.cpu(), (total / lengths).cpu()
 
-# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #49476430
+# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #04698255
 _CACHED_TOKENS = 12_000
 
 
@@ -107,6 +109,8 @@ class VlmCaptioner(nn.Module):
     def __init__(self, model: Any, prompter: Prompter, descriptions: Sequence[str], frames: int) -> None:
         super().__init__()
         self.model, self.prompter, self.frames = model, prompter, frames
+        head = model.get_output_embeddings()
+        head.forward = partial(float32_linear, weight=head.weight, bias=head.bias)
         self.replies, self.end = reply_tokens(prompter, descriptions)
         self.longest = max(map(len, self.replies)) + 4  # Room for a caption that is nearly right to finish.
 
@@ -122,11 +126,12 @@ class VlmCaptioner(nn.Module):
             for name, value in self.prompter.encode(clips).items()
         }
 
-    def _together(self, captions: int) -> int:
+    def _together(self, captions: int, hardware: Hardware) -> int:
         if not self.prompter.uniform:
             return 1
         prompt = self.prompter.encode([np.zeros((self.frames, 16, 16, 3), np.uint8)])
-        return max(1, _CACHED_TOKENS // (captions * (prompt["input_ids"].shape[1] + self.longest)))
+        tokens = captions * (prompt["input_ids"].shape[1] + self.longest)
+        return hardware.block(max(1, _CACHED_TOKENS // tokens))
 
     def fit(
         self,
@@ -146,7 +151,7 @@ class VlmCaptioner(nn.Module):
             prompt = self._prompt(clip_frames(shown, self.frames), hardware)
             return {"caption": _reply_loss(self.model, prompt, [self.replies[a] for a in truths], self.end)}
 
-        with memory_advice("loading the captioner"):
+        with memory_advice("loading the captioner", "Choose a smaller captioner, or a precision of 16 bits."):
             self._move(hardware)
         validation = watched and clip_examples(terms, *watched)
         train_on_clips(self, terms, clips, actions, schedule, hardware, folder, validation)
@@ -156,12 +161,14 @@ class VlmCaptioner(nn.Module):
         """Sample `sampling.captions` captions for each clip."""
         texts: list[list[str]] = []
         nll = [torch.empty(0, sampling.captions)]
-        shown, together = stream_clips(clips, self.frames), self._together(sampling.captions)
-        with memory_advice("captioning"), hardware.autocast():
-            self.eval()._move(hardware)
-            for _ in progress(range(0, len(clips), together), "Captioning"):
-                prompt = self._prompt(list(islice(shown, together)), hardware)
-                tokens, scores = _sample(self.model, prompt, sampling, self.longest, self.end)
+
+        def sample(shown: list[Frames]) -> tuple[Tensor, Tensor]:
+            return _sample(self.model, self._prompt(shown, hardware), sampling, self.longest, self.end)
+
+        self.eval()._move(hardware)
+        shown = progress(stream_clips(clips, self.frames), "Captioning", total=len(clips))
+        with hardware.autocast():
+            for tokens, scores in in_batches(sample, shown, self._together(sampling.captions, hardware)):
                 for clip in tokens.split(sampling.captions):
                     said = self.prompter.tokenizer.batch_decode(clip.tolist(), skip_special_tokens=True)
                     texts.append([text.strip() for text in said])
@@ -210,11 +217,15 @@ def load_vlm(
         enable({"use_reentrant": False})
     return VlmCaptioner(model, prompter, descriptions, frames).eval()
 
-# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #e13b7062
+# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #ae204100
 class HubCaptioner(TrainedCaptioner):
     """The captioner that `hub:NAME` names."""
 
     reads_pixels, has_likelihoods = True, False
+
+    @classmethod
+    def unread(cls, settings: CommonSettings) -> set[str]:
+        return {"decoder"}
 
     def check_descriptions(self, descriptions: Sequence[str]) -> None:
         pass

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['row_evidence', 'reveal_order', 'PlanMlp', 'MlpDenoiser']
 
-# %% ../../../nbs/2_lap/09_mlp.ipynb #1bf0efb7
+# %% ../../../nbs/2_lap/09_mlp.ipynb #9070259e
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from ...core.device import float32_linear
 from .conditions import Conditions
 from .denoiser import Denoiser, PlannerConfig
 from .diffusion import Predict, add_noise
@@ -20,22 +21,27 @@ def row_evidence(noisy: Tensor, signal: Tensor) -> Tensor:
     """Each action's log-likelihood, up to a constant, given `noisy` rows (..., actions)."""
     return noisy * (signal.sqrt() / (1 - signal).clamp(min=1e-4))
 
-# %% ../../../nbs/2_lap/09_mlp.ipynb #d6fe5b03
+# %% ../../../nbs/2_lap/09_mlp.ipynb #31288f6a
 def reveal_order(horizon: int) -> list[int]:
     """The order in which a plan's rows are decided."""
     return [0, horizon - 1, *range(1, horizon - 1)]
 
 
-def _revealed_rows(batch: int, horizon: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _reveal_tables(horizon: int) -> tuple[Tensor, Tensor]:
+    """Each row's turn, and the share of training examples that stop at each turn."""
+    shares = [0.1, 0.1] + [0.8 / (horizon - 2)] * (horizon - 2)
+    return torch.tensor(reveal_order(horizon)).argsort(), torch.tensor(shares)
+
+
+def _revealed_rows(batch: int, turns: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     """Masks (batch, horizon) of the rows revealed so far, and of those that could be decided next."""
-    rank = torch.tensor(reveal_order(horizon), device=device).argsort().expand(batch, -1).clone()
+    rank, device = turns.repeat(batch, 1), turns.device
     goal_first = torch.rand(batch, device=device) < 0.5  # Either end may be the one that is known.
     rank[:, 0], rank[:, -1] = goal_first.long(), (~goal_first).long()
-    shares = torch.tensor([0.1, 0.1] + [0.8 / (horizon - 2)] * (horizon - 2), device=device)
     count = torch.multinomial(shares, batch, replacement=True)[:, None]
     return rank < count, (rank >= count) & (rank <= count.clamp(min=1))
 
-# %% ../../../nbs/2_lap/09_mlp.ipynb #acba2ca7
+# %% ../../../nbs/2_lap/09_mlp.ipynb #ce621008
 def _block(width: int, dropout: float) -> nn.Sequential:
     last = nn.Linear(width, width)
     nn.init.zeros_(last.weight)
@@ -56,6 +62,7 @@ class PlanMlp(nn.Module):
         dropout: float,
     ) -> None:
         super().__init__()
+        self.horizon = horizon
         self.size = size = width // 4
         self.embeddings = nn.Parameter(torch.randn(actions, size) / 8)
         self.bias = nn.Parameter(torch.zeros(actions))
@@ -83,19 +90,26 @@ class PlanMlp(nn.Module):
         rows = self.output(hidden).view(batch, horizon, self.size)
         start, goal = encoded[:, None, : self.size], encoded[:, None, self.size : 2 * self.size]
         rows = rows + 2 * torch.cat([start, torch.zeros_like(rows[:, 2:]), goal], dim=1)
-        scores = nn.functional.linear(rows * self.size**-0.5, embeddings, self.bias)
-        return torch.baddbmm(scores, self.copy(hidden).view(batch, horizon, horizon), beliefs).float()
+        scores = float32_linear(rows * self.size**-0.5, embeddings, self.bias)
+        copies = self.copy(hidden).view(batch, horizon, horizon)
+        with torch.autocast(scores.device.type, enabled=False):
+            return torch.baddbmm(scores, copies.float(), beliefs.float())
 
-# %% ../../../nbs/2_lap/09_mlp.ipynb #1d5bd33b
+# %% ../../../nbs/2_lap/09_mlp.ipynb #e38cdde2
 _LATER_WEIGHT = 0.3
 
 
 class MlpDenoiser(Denoiser):
     """A `PlanMlp` with its loss. A share `revealed_share` of its training examples have rows revealed."""
 
+    turns: Tensor
+    shares: Tensor
+
     def __init__(self, network: PlanMlp, diffusion_steps: int, revealed_share: float) -> None:
         super().__init__(len(network.embeddings), diffusion_steps)
         self.network, self.revealed_share = network, revealed_share
+        for name, table in zip(("turns", "shares"), _reveal_tables(network.horizon), strict=True):
+            self.register_buffer(name, table, persistent=False)  # So that they move to a GPU only once.
 
     @classmethod
     def build(cls, config: PlannerConfig, options: Any) -> Self:
@@ -112,12 +126,12 @@ class MlpDenoiser(Denoiser):
 
     def loss(self, plans: Tensor, conditions: Conditions) -> Tensor:
         """The mean loss on `plans` (batch, horizon)."""
-        batch, horizon = plans.shape
+        batch = len(plans)
         count = int(batch * (1 - self.revealed_share) + torch.rand(()))  # Rounded at random.
         clean = nn.functional.one_hot(plans[:count], self.actions).float()
         signal = self.signal[torch.randint(len(self.signal), (count, 1, 1), device=plans.device)]
         evidence = row_evidence(add_noise(clean, signal, torch.randn_like(clean)), signal)
-        revealed, upcoming = _revealed_rows(batch, horizon, plans.device)
+        revealed, upcoming = _revealed_rows(batch, self.turns, self.shares)
         beliefs = self._beliefs(plans.masked_fill(~revealed, -1))
         beliefs[:count] = evidence.softmax(2)
         scores = self.network(beliefs, self.network.encode(conditions))

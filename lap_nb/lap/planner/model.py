@@ -6,7 +6,7 @@
 __all__ = ['NextRow', 'DENOISERS', 'BATCH_PLANS', 'noise_source', 'count_samples', 'beam_search', 'PlanDiffusion',
            'denoising_examples']
 
-# %% ../../../nbs/2_lap/details/planner/02_model.ipynb #4d7e1265
+# %% ../../../nbs/2_lap/details/planner/02_model.ipynb #3eb2b42e
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from ...core.device import CPU, Hardware, generator, seeded
+from ...core.memory import in_batches, memory_advice
 from ...core.messages import LapError, progress
-from ...core.training import Examples, Schedule, memory_advice, train
+from ...core.training import Examples, Schedule, train
 from .conditions import Conditions, Standardiser, hide_one_end
 from .denoiser import Denoiser, PlannerConfig, Sampling, shaped
 from .diffusion import denoise
@@ -244,34 +245,38 @@ def _search(denoiser: MlpDenoiser, prepared: Conditions, known: Tensor, sampling
     )
     return Proposals(found.plans[:, : sampling.top_plans], found.probabilities[:, : sampling.top_plans])
 
-# %% ../../../nbs/2_lap/details/planner/02_model.ipynb #67e990da
+# %% ../../../nbs/2_lap/details/planner/02_model.ipynb #6a9696d7
 @torch.no_grad()
 def _propose(
     planner: PlanDiffusion, conditions: Conditions, known: Tensor, sampling: Sampling, hardware: Hardware
 ) -> Proposals:
     first, inverse = _distinct(_keys(conditions, known))
-    denoiser, parts = _beam_denoiser(planner, sampling), []
-    each = (
-        (sampling.draws or sampling.samples)
-        if denoiser is None
-        else max(sampling.beam_width, sampling.top_plans)
-    )
-    batches = first.split(max(1, hardware.block(BATCH_PLANS) // each))
-    with memory_advice("planning"), hardware.autocast():
+    denoiser = _beam_denoiser(planner, sampling)
+
+    def decode(windows: list[int]) -> Proposals:
+        batch = torch.tensor(windows)
+        if denoiser is not None:
+            return _search(
+                denoiser, planner.prepare(conditions[batch], hardware.device), known[batch], sampling
+            )
+        (last,) = deque(_guesses(planner, conditions[batch], known[batch], sampling, hardware.device), 1)
+        if not last.isfinite().all():
+            raise LapError(
+                describe_part(planner.denoiser), "returned NaN or infinity", "Return a finite guess."
+            )
+        return count_samples(last.argmax(2).unflatten(0, (len(batch), -1)), sampling.top_plans)
+
+    if denoiser is None:
+        each, remedy = (
+            sampling.draws or sampling.samples,
+            f"Lower {'draws' if sampling.draws else 'samples'}.",
+        )
+    else:
+        each, remedy = max(sampling.beam_width, sampling.top_plans), "Lower beam_width and top_plans."
+    with memory_advice("planning", remedy), hardware.autocast():
         planner.to(hardware.device).eval()
-        for batch in progress(batches, "Planning", total=len(batches)):
-            if denoiser is None:
-                last = deque(
-                    _guesses(planner, conditions[batch], known[batch], sampling, hardware.device), 1
-                )[0]
-                if not last.isfinite().all():
-                    raise LapError(
-                        describe_part(planner.denoiser), "returned NaN or infinity", "Return a finite guess."
-                    )
-                parts.append(count_samples(last.argmax(2).unflatten(0, (len(batch), -1)), sampling.top_plans))
-            else:
-                prepared = planner.prepare(conditions[batch], hardware.device)
-                parts.append(_search(denoiser, prepared, known[batch], sampling))
+        size = max(1, hardware.block(BATCH_PLANS) // each)
+        parts = list(in_batches(decode, progress(first.tolist(), "Planning"), size))
     return Proposals(
         torch.cat([part.plans for part in parts]), torch.cat([part.probabilities for part in parts])
     )[inverse]

@@ -52,13 +52,16 @@ class _Level(nn.Module):
         result: Tensor = self.second(self.first(x, time), time)
         return result
 
-# %% ../../../nbs/2_lap/06_unet.ipynb #755e6d48
+# %% ../../../nbs/2_lap/06_unet.ipynb #801cc004
 class UNet(nn.Module):
     """Maps rows (batch, horizon, channels) and `steps` (batch,) or (1,) to rows of the same shape."""
 
+    frequencies: Tensor
+
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
-        self.width = width
+        # Made once, and on the CPU: a Mac's GPU has no `logspace`.
+        self.register_buffer("frequencies", torch.logspace(0, -4, width // 2), persistent=False)
         self.time = nn.Sequential(
             nn.Linear(width, 4 * width), nn.Mish(), nn.Linear(4 * width, width), nn.Mish()
         )
@@ -73,7 +76,7 @@ class UNet(nn.Module):
         self.output = nn.Conv1d(width, channels, 1)
 
     def forward(self, rows: Tensor, steps: Tensor) -> Tensor:
-        angles = steps[:, None] * torch.logspace(0, -4, self.width // 2, device=rows.device)
+        angles = steps[:, None] * self.frequencies
         time = self.time(torch.cat([angles.sin(), angles.cos()], dim=1))
         middle = self.middle(self.shorten_top(self.top(rows.transpose(1, 2), time)), time)
         bottom = self.bottom(self.shorten_middle(middle), time)
