@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VlmCaptioner', 'load_vlm', 'HubCaptioner']
 
-# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #ed1fb090
+# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #dce9d76f
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...core.device import CPU, Hardware, float32_linear, seeded
 from ...core.memory import in_batches, memory_advice
-from ...core.messages import LapError, progress, say
+from ...core.messages import LapError, first_line, progress, say
 from ...core.pretrained import load_pretrained
 from ...core.training import Schedule
 from .base import CaptionSampling, Forcing, draw_tokens, sampling_noise
@@ -31,13 +31,15 @@ from ...problem.settings import CommonSettings
 from ...video.clips import Clips
 from ...video.feeding import clip_frames, stream_clips
 
-# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #4012a510
+# %% ../../../nbs/2_lap/details/captioner/07_vlm.ipynb #755454fe
+_GET_PEFT = "Install the vlm extra: pip install 'lap_nb[vlm]'."
+
+
 def _import_peft() -> Any:
     try:
         import peft
     except ImportError as error:
-        remedy = "Install the vlm extra: pip install 'lap_nb[vlm]'."
-        raise LapError("a hub: captioner", "needs the peft package, which is missing", remedy) from error
+        raise LapError("a hub: captioner", "needs the peft package, which is missing", _GET_PEFT) from error
     return peft
 
 
@@ -46,7 +48,14 @@ def _add_lora(model: Any, rank: int) -> None:
     targets = [
         name for name, layer in model.named_modules() if layer in language and isinstance(layer, nn.Linear)
     ]
-    peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets), model)
+    try:
+        peft.inject_adapter_in_model(
+            peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets), model
+        )
+    except ImportError as error:  # As Colab's own peft does, beside its torchao.
+        raise LapError(
+            f"peft {peft.__version__}", f"cannot be used ({first_line(error)})", _GET_PEFT
+        ) from error
     for name, weight in model.named_parameters():
         weight.requires_grad_("lora_" in name)
         if weight.requires_grad:
