@@ -191,6 +191,15 @@ def use_review(lab):
         "$5 <b>tea</b> $6",
     )
 
+    answer.fill("A")
+    expect(button("Discard edits")).to_be_enabled()
+    with lab.busy_kernel():
+        answer.press_sequentially(" slip.")
+        button("Discard edits").click()
+    expect(review).to_contain_text("0 unsaved")
+    lab.wait_until_accepted()
+    expect(answer).to_have_value("All of it.")
+
     with GRAPHS.editing(lab.checkout / "nbs/graphs.json") as entries:
         entries[0]["answer"] = "From another tab."
     answer.fill("Mine.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['draw_state', 'Sheet']
 
-# %% ../../nbs/lib/authoring/05_sheet.ipynb #00005323
+# %% ../../nbs/lib/authoring/05_sheet.ipynb #dfb3b6cb
 import io
 import textwrap
 import warnings
@@ -15,10 +15,12 @@ from functools import partial
 from html import escape
 from typing import Any
 
+import anywidget
 import ipywidgets as widgets
 import matplotlib
 import networkx as nx
 from matplotlib.figure import Figure
+from traitlets import Bool, Unicode
 
 from .drafts import SIDES, Form, from_form, to_form
 from ..problem.graphs import TRIPLETS, Triplet
@@ -58,36 +60,45 @@ def draw_state(triplets: Sequence[Triplet], other: Sequence[Triplet] = ()) -> st
     spoken = escape("; ".join(_wrap(part) for triplet in triplets for part in triplet))
     return f'<svg role="img" aria-label="{spoken}"{picture.getvalue().partition("<svg")[2]}'
 
-# %% ../../nbs/lib/authoring/05_sheet.ipynb #e4025ad8
-class _RoundTrip:
-    """Calls an action once the browser has caught up. A new action replaces one that is still waiting."""
-
-    def __init__(self) -> None:
-        self.widget = widgets.Play(max=0, interval=500, layout={"display": "none"})
-        self.widget.observe(self._stopped, "playing")
-        self._action: Callable[[], None] | None = None
-
-    def then(self, action: Callable[[], None]) -> None:
-        self._action = None
-        self.widget.playing = False  # Starts the interval afresh.
-        self._action = action
-        self.widget.playing = True
-
-    def _stopped(self, change: Any) -> None:
-        if self._action and not change["new"]:
-            self._action()
+# %% ../../nbs/lib/authoring/05_sheet.ipynb #01be84d9
+_BUTTON = """
+export default { render({ model, el }) {
+  const button = el.appendChild(document.createElement("button"));
+  button.className = `jupyter-widgets jupyter-button widget-button ${model.get("look")}`;
+  button.textContent = model.get("description");
+  const update = () => { button.disabled = model.get("disabled"); };
+  update();
+  model.on("change:disabled", update);
+  button.onclick = event => {
+    const boxes = el.closest(".lap-sheet").querySelectorAll("input");
+    if (event.detail < 2) model.send({ texts: Array.from(boxes, box => box.value) });
+  };
+} };
+"""
 
 
-class _PatientButton(widgets.Button):  # type: ignore[misc]
-    """A button that waits for `trip` when it is clicked in the browser. `click()` acts at once."""
+class _CarryingButton(anywidget.AnyWidget):
+    """A button that first calls `carry` with the texts on the screen, when it is clicked in the browser."""
 
-    def __init__(self, description: str, trip: _RoundTrip, **options: Any) -> None:
-        super().__init__(description=description, **options)
-        self._trip = trip
+    _esm = _BUTTON
+    description, look = Unicode().tag(sync=True), Unicode().tag(sync=True)
+    disabled = Bool().tag(sync=True)
 
-    def _handle_button_msg(self, widget: Any, content: Any, buffers: Any) -> None:
+    def __init__(self, description: str, carry: Callable[[list[str]], None], look: str = "") -> None:
+        super().__init__(description=description, look=look)
+        self._carry, self._action = carry, lambda button: None
+        self.on_msg(self._clicked)
+
+    def _clicked(self, button: Any, content: Any, buffers: Any) -> None:
+        self._carry(content["texts"])
         if not self.disabled:
-            self._trip.then(self.click)
+            self.click()
+
+    def on_click(self, action: Callable[[Any], None]) -> None:
+        self._action = action
+
+    def click(self) -> None:
+        self._action(self)
 
 # %% ../../nbs/lib/authoring/05_sheet.ipynb #156b16d2
 def _text_box(name: str) -> widgets.Text:
@@ -101,7 +112,7 @@ def _state_editor(side: str, picture: widgets.HTML, boxes: Mapping[str, widgets.
     rows = [widgets.HBox([boxes[f"{side}.{row}.{part}"] for part in range(3)]) for row in range(TRIPLETS)]
     return widgets.VBox([widgets.HTML(f"<b>{side.title()}</b>"), picture, *rows], layout={"width": "450px"})
 
-# %% ../../nbs/lib/authoring/05_sheet.ipynb #d308a45e
+# %% ../../nbs/lib/authoring/05_sheet.ipynb #3e3c23d7
 class Sheet:
     """The widgets for one action, under the HTML `heading`. Typing calls `on_edit` with the changed text."""
 
@@ -114,10 +125,10 @@ class Sheet:
         for name, box in self.boxes.items():
             box.observe(partial(self._typed, name), "value")
 
-        trip = _RoundTrip()
-        self.save_button = _PatientButton("Save", trip)
-        self.approve_button = _PatientButton("Approve", trip, button_style="success")
-        self.discard_button = _PatientButton("Discard edits", trip)
+        self._overtaken: Form = {}
+        self.save_button = _CarryingButton("Save", self._carry)
+        self.approve_button = _CarryingButton("Approve", self._carry, look="mod-success")
+        self.discard_button = _CarryingButton("Discard edits", self._carry)
         self.withdraw_button = widgets.Button(description="Withdraw approval")
         self.checked_button = widgets.Button(description="I have checked", button_style="warning")
 
@@ -126,12 +137,19 @@ class Sheet:
         saving = [self.save_button, self.approve_button]
         buttons = widgets.HBox([*saving, self.discard_button, self.withdraw_button, self.checked_button])
         below = [self.boxes["question"], self.boxes["answer"], buttons]
-        self.widget = widgets.VBox([self.panel, states, *below, trip.widget])
+        self.widget = widgets.VBox([self.panel, states, *below]).add_class("lap-sheet")
         self.warn("")
 
     def _typed(self, name: str, change: Any) -> None:
         if not self._is_filling:
-            self._on_edit({name: change["new"]})
+            is_stale = self._overtaken.pop(name, None) == change["new"]  # A click has dealt with it.
+            self._on_edit({} if is_stale else {name: change["new"]})
+
+    def _carry(self, texts: list[str]) -> None:
+        for (name, box), text in zip(self.boxes.items(), texts, strict=True):
+            if box.value != text:
+                box.set_state({"value": text})  # As the browser would, so that later typing is left alone.
+                self._overtaken[name] = text
 
     def warn(self, warning: str) -> None:
         """Hold back every save until `warning` has been acknowledged, which empties it."""
