@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import lap_nb
 from lap_nb.answering import loading
 from lap_nb.core.pretrained import pinned
+from lap_nb.reports.study import Study
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -72,3 +73,26 @@ def test_a_commit_that_is_gone_is_not_replaced_by_another(publish, tiny, tmp_pat
 def test_a_folder_is_never_pinned(publish, tmp_path):
     Path(folder := f"{tmp_path}/model@work").mkdir()
     assert pinned(folder) == folder and pinned("us/absent") == "us/absent"
+
+
+def test_runs_of_two_commits_are_never_taken_for_one(publish, tiny, tmp_path):
+    given = tiny | BRIEF | {"text_encoder": "us/model", "cache": tmp_path / "cache"}
+    publish("model", tiny["text_encoder"], OLD)
+    first = lap_nb.run(out=tmp_path / "0", method="lap-oracle", **given)
+    assert Study(given).run(method="lap-oracle").metrics["commits"] == {"text_encoder": OLD}
+    publish("model", tiny["text_encoder"], NEW)
+    second = lap_nb.run(out=tmp_path / "1", method="lap-oracle", seed=1, **given)
+    assert [row["row"][:28] for row in lap_nb.compare(first, second).rows] == [
+        f"lap-oracle, commits={c[:8]}" for c in (OLD, NEW)
+    ]
+    assert Study(given).run(method="lap-oracle").metrics["commits"] == {"text_encoder": NEW}
+    assert lap_nb.run(out=tmp_path / "0", method="lap-oracle", **given).metrics["commits"] == {
+        "text_encoder": NEW
+    }
+
+
+def test_a_pinned_default_encoder_still_understands_other_languages(tiny, tmp_path):
+    given = {name: value for name, value in (tiny | BRIEF).items() if name != "text_encoder"}
+    run = lap_nb.run(out=tmp_path, method="lap-oracle", **given)
+    answer = lap_nb.plan(run, "text:Wasser kochen", "text:pour milk")
+    assert run.metrics["commits"] and "Start: boil water" in repr(answer)

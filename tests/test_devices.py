@@ -290,3 +290,9 @@ def test_the_automatic_precision(device, capability, native, expected, monkeypat
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native, raising=False)
     assert _best_precision(torch.device(device)) == expected
+
+
+def test_an_old_torch_cannot_scale_the_loss_on_a_mac(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
+    with PretendDevice(), pytest.raises(lap_nb.LapError, match=r"needs torch 2\.9"):
+        choose_hardware("mps", "fp16")

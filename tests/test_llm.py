@@ -170,9 +170,9 @@ def test_a_reply_that_was_cut_off_gets_more_room(server):
     server.script = [cut_off(100), cut_off(400), error_in(400, message=other_name), "whole"]
     assert server.llm.ask("Hello?", str) == "whole"
     assert limits(server) == [{}, {"max_tokens": 400}, {"max_tokens": 1600}, {"max_completion_tokens": 1600}]
-    server.script = [cut_off(4096), error_in(400, message="max_tokens is too large"), cut_off(4096)]
-    with pytest.raises(UnusableReply, match="cut off"):
-        server.llm.ask("Another?", str)
+    server.script = [cut_off(4096), error_in(400, message="max_tokens is too large"), "whole"]
+    assert server.llm.ask("Another?", str) == "whole"
+    assert limits(server)[4:] == [{}, {"max_tokens": 16384}, {"max_tokens": 8192}]
 
 
 def test_the_flags_limit_the_tokens_and_the_wait(server, tiny, tmp_path, capsys):

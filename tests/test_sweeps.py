@@ -287,13 +287,13 @@ def test_a_slurm_array_is_pre_empted_requeued_and_resumed(slurm, tiny, tmp_path,
     command += ["--method", f"{tmp_path}/mine.py:Stalling", "--horizon", "4", "--out", str(tmp_path / "out")]
     with ThreadPoolExecutor() as pool:
         scheduler = pool.submit(pre_empt, slurm, tmp_path)
-        assert main([*command, "--slurm", "partition=gpu", "timeout_min=90"]) == 1
+        assert main([*command, "--slurm", "partition=gpu", "timeout_min=90", "mem_gb=3"]) == 1
     assert scheduler.result() == [] and (slurm / "requests").read_text() == "requeue 7_0\n"
     assert (tmp_path / "steps").read_text().split() == list("012345")
     assert "1 of 2 runs failed" in capsys.readouterr().err
     rows = table(tmp_path / "out")
     assert [(Path(row["data"]).name, row["sr"]) for row in rows] == [("data", "25.0"), ("absent", "")]
-    for line in ("partition=gpu", "time=90", "gpus-per-node=1", "array=0-1%2"):
+    for line in ("partition=gpu", "time=90", "mem=3GB", "job-name=lap-nb", "gpus-per-node=1", "array=0-1%2"):
         assert f"#SBATCH --{line}\n" in (slurm / "submitted").read_text()
     assert "wckey" not in (slurm / "submitted").read_text()
 

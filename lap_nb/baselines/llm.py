@@ -71,12 +71,12 @@ class LlmOptions(Options):
     llm_tokens: Count | None = Field(None, description="The longest reply. By default it grows as needed.")
     llm_timeout: Rate = Field(Endpoint.timeout, description="Seconds to wait for a server's reply.")
 
-# %% ../../nbs/5_baselines/07_llm.ipynb #3719994d
+# %% ../../nbs/5_baselines/07_llm.ipynb #56c6a6c5
 class LlmPlanner(Planner):
     """Asks a language model for the steps between two ends."""
 
     Options = LlmOptions
-    replies = invalid_replies = 0
+    replies = invalid_replies = unfinished_replies = 0
 
     @classmethod
     def unread(cls, settings: CommonSettings) -> set[str]:
@@ -96,6 +96,7 @@ class LlmPlanner(Planner):
             cache=self.cache or open_cache(self.settings.cache),
             hardware=self.hardware,
             max_tokens=options.llm_tokens,
+            first_tokens=128,  # A reply is only a few names.
             timeout=options.llm_timeout,
         )
 
@@ -138,6 +139,7 @@ class LlmPlanner(Planner):
             plan = read_plan(self.llm.ask(write_prompt(names, examples, gapped), str), names, gapped)
         except UnusableReply:  # It was cut off, or refused.
             plan = None
+            self.unfinished_replies += 1
         self.replies += 1
         self.invalid_replies += plan is None
         return {plan: 1.0} if plan else {gapped: 0.0}
@@ -148,4 +150,7 @@ class LlmPlanner(Planner):
 
     def caveats(self) -> list[str]:
         count = f"{self.invalid_replies:,} of {self.replies:,} replies"
-        return [f"{count} of {Path(self.options.llm_model).name} named no valid plan."]
+        caveats = [f"{count} of {Path(self.options.llm_model).name} named no valid plan."]
+        if self.unfinished_replies:
+            caveats.append(f"Of those, {self.unfinished_replies:,} were cut off or refused; see llm_tokens.")
+        return caveats

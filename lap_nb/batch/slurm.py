@@ -36,13 +36,13 @@ class _Requeued:
 
         return DelayedSubmission(self, job)
 
-# %% ../../nbs/lib/batch/04_slurm.ipynb #e452d04f
+# %% ../../nbs/lib/batch/04_slurm.ipynb #bcd8e89a
 _NUMBERS = {"timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node", "array_parallelism", "max_num_timeout",
             "signal_delay_s"}  # fmt: skip
 _TEXTS = {"cluster", "name", "partition", "account", "qos", "constraint", "gres", "exclude", "nodelist",
           "comment", "mail_type", "mail_user", "dependency", "wckey", "mem_per_gpu"}  # fmt: skip
 _STRUCTURED = {"setup", "srun_args", "additional_parameters"}
-_SHARED = {"name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node"}  # They take no prefix.
+_SBATCH_NAMES = {"name": "job_name", "timeout_min": "time", "mem_gb": "mem"}
 
 
 def slurm_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class _Queue:
             cause = str(error).split("-" * 22)[-2].strip().splitlines()[-1]
             return f"Slurm job {job.job_id} failed ({cause}). See {job.paths.stderr}."
 
-# %% ../../nbs/lib/batch/04_slurm.ipynb #bc4805f2
+# %% ../../nbs/lib/batch/04_slurm.ipynb #e2b76b5c
 def run_on_slurm(
     jobs: Sequence[Job], folder: Path, options: Mapping[str, Any], at_once: int | None = None
 ) -> Outcomes:
@@ -143,16 +143,16 @@ def run_on_slurm(
     requeues = chosen.pop("max_num_timeout", 20)
     if "gres" not in chosen and any(job.get("device") != "cpu" for job in jobs):
         chosen.setdefault("gpus_per_node", 1)
-    named = {
-        n if n in _SHARED else f"slurm_{n}": v for n, v in chosen.items() if (n, v) != ("gpus_per_node", 0)
-    }
+    if "mem_gb" in chosen:
+        chosen["mem_gb"] = f"{chosen['mem_gb']}GB"
+    named = {_SBATCH_NAMES.get(n, n): v for n, v in chosen.items() if (n, v) != ("gpus_per_node", 0)}
     clusters = chosen.get("additional_parameters", {}).get("clusters")
     queue = _Queue([f"--clusters={clusters}"] if clusters else [])
 
     def start(some: Sequence[Job]) -> list[Any]:
         try:
-            executor = submitit.AutoExecutor(folder, cluster="slurm", slurm_max_num_timeout=requeues)
-            executor.update_parameters(**{"slurm_wckey": None} | named)
+            executor = submitit.SlurmExecutor(folder, max_num_timeout=requeues)
+            executor.update_parameters(**{"wckey": None} | named)
             queue.jobs += executor.map_array(_Requeued(), some)
         except (OSError, FailedJobError, FailedSubmissionError) as error:
             raise LapError(

@@ -107,7 +107,7 @@ def configure_cuda() -> None:
     if hasattr(torch.backends, "fp32_precision"):  # From torch 2.9, convolutions fall back on these.
         torch.backends.fp32_precision = torch.backends.cudnn.fp32_precision = "ieee"
 
-# %% ../../nbs/lib/core/05_device.ipynb #11d06c70
+# %% ../../nbs/lib/core/05_device.ipynb #edb6d6e4
 def _best_device() -> str:
     if torch.cuda.is_available():
         return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
@@ -143,6 +143,10 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
     name = _best_precision(chosen) if precision == "auto" else precision
     if name not in dtypes:
         raise LapError(f"precision {precision!r}", "is not known", suggest(precision, ["auto", *dtypes]))
+    if (chosen.type, name) == ("mps", "fp16") and torch.__version__ < "2.9":
+        raise LapError(
+            "precision 'fp16'", "needs torch 2.9 or later on a Mac", "Leave it out, or upgrade torch."
+        )
     if chosen.type == "cuda":
         configure_cuda()
     return Hardware(chosen, dtypes[name], is_precision_chosen=precision != "auto")

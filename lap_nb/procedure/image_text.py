@@ -25,7 +25,7 @@ from ..problem.roles import Recogniser
 from ..problem.settings import CommonSettings
 from ..video.clips import Clips
 
-# %% ../../nbs/4_procedure/details/04_image_text.ipynb #f20528b3
+# %% ../../nbs/4_procedure/details/04_image_text.ipynb #31ee3780
 IMAGE_TEXT_MODEL = "google/siglip2-large-patch16-256"
 
 
@@ -50,7 +50,7 @@ def picture_width(name: str) -> int:
 def _load(name: str, identity: str, device: torch.device) -> tuple[Any, Any]:
     from transformers import AutoTokenizer, SiglipTextModel
 
-    with quietly():
+    with quietly(), memory_advice("loading the text model", "Choose a smaller frame_encoder."):
         model = load_pretrained(SiglipTextModel, name, config=_config(name).text_config, dtype=torch.float32)
         return load_pretrained(AutoTokenizer, name), model.to(device).eval()
 

@@ -16,7 +16,7 @@ from ..problem.settings import FRAME_SETTINGS, CommonSettings, Trial
 from .pools import Pool, fold_of
 from ..runs.run_folder import Run
 
-# %% ../../nbs/lib/reports/04_lineup.ipynb #8e1698dc
+# %% ../../nbs/lib/reports/04_lineup.ipynb #3f89ed41
 FLAG = " (uses test labels)"
 Traits = dict[str, Any]
 Item = TypeVar("Item")
@@ -40,6 +40,7 @@ def _traits(run: Run) -> Traits:
         "data digest": metrics.get("unsplit_fingerprint", metrics.get("data_fingerprint", ""))[:8],
         "release": metrics.get("versions", {}).get("lap_nb"),
         "training digest": evaluated.get("digest", "own"),
+        "commits": " ".join(commit[:8] for commit in metrics.get("commits", {}).values()) or "none",
         "files digest": metrics.get("files_fingerprint", "")[:8],
     }
 
@@ -163,10 +164,10 @@ def _columns(pools: Sequence[Pool]) -> dict[str, list[Pool]]:
     )
     return {labels[number]: columns[number] for number in order}
 
-# %% ../../nbs/lib/reports/04_lineup.ipynb #7b0f7b2f
+# %% ../../nbs/lib/reports/04_lineup.ipynb #8557f7fe
 _SEEN = ("preset", "observation", "features", "media", "frame_encoder", "frame_size", "frames_per_glimpse",
          "feature_rate", "top_plans")  # fmt: skip
-_DIGESTS = ("code", "data digest", "release", "files digest", "training digest")
+_DIGESTS = ("code", "data digest", "release", "commits", "files digest", "training digest")
 
 
 def _varied(everyone: Sequence[Traits], method: str) -> list[str]:

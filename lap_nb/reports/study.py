@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MISSED', 'Missing', 'command_line', 'PooledRun', 'Study', 'distinct_ends', 'end_rouge', 'missed_ends', 'wordings']
 
-# %% ../../nbs/lib/reports/06_study.ipynb #30934640
+# %% ../../nbs/lib/reports/06_study.ipynb #55dcc2cf
 import os
 import shlex
 import shutil
@@ -51,7 +51,7 @@ from ..runs.evaluation import evaluate
 from ..runs.presets import all_settings, read_config, resolve_settings
 from ..runs.run_folder import Run
 from ..runs.runner import run_dataset, run_settings
-from ..runs.saving import files_fingerprint, run_code
+from ..runs.saving import files_fingerprint, other_commits, run_code
 
 # %% ../../nbs/lib/reports/06_study.ipynb #92204cba
 class Missing(Exception):
@@ -182,7 +182,7 @@ class _Subject:
             why = "The dataset's folder has annotations but no features or videos (see docs/data.md)."
             raise Missing(why, self.command(features="FOLDER_OF_FEATURES"))
 
-# %% ../../nbs/lib/reports/06_study.ipynb #9117e789
+# %% ../../nbs/lib/reports/06_study.ipynb #ab6e4ef6
 class Study(_Subject):
     """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
 
@@ -247,13 +247,16 @@ class Study(_Subject):
         run = _finished(self.cache.root / "runs" / key)
         if run is None and self.cached_only:
             raise Missing("The run is not in the cache, and no run was to be started.", self.command())
-        if run is None or not (self.cached_only or is_reusable(settings.classes.values())):
+        is_current = run and is_reusable(settings.classes.values()) and not other_commits(run, settings)
+        if run is None or not (self.cached_only or is_current):
             run = run_settings(settings, self.cache.root / "runs" / key)
             _share_weights(run, self.cache.root / "runs" / "weights")
         return run
 
     def _evaluated(self, run: Run, settings: Settings, asked: Mapping[str, Any]) -> Run:
-        folder = run.folder.with_name(fingerprint(run.folder.name, dict(asked), code_digest([evaluate])))
+        folder = run.folder.with_name(
+            fingerprint(run.folder.name, run.metrics.get("commits"), dict(asked), code_digest([evaluate]))
+        )
         if (found := _finished(folder)) and (self.cached_only or is_reusable(settings.classes.values())):
             return found
         if self.cached_only:

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['MODEL_SETTINGS', 'describe_machine', 'run_code', 'files_fingerprint', 'folder_name', 'changed_settings',
-           'check_destination', 'reason_to_repeat', 'keep_earlier', 'action_entries', 'live_curves', 'save_run']
+           'check_destination', 'other_commits', 'reason_to_repeat', 'keep_earlier', 'action_entries', 'live_curves',
+           'save_run']
 
-# %% ../../nbs/lib/runs/03_saving.ipynb #fbcd74d1
+# %% ../../nbs/lib/runs/03_saving.ipynb #8b5448a3
 import json
 import os
 import platform
@@ -25,7 +26,7 @@ from ..core.device import Hardware, current_team
 from ..core.files import RUN_CURVES, RUN_FILES, cannot_write, write_document, write_text
 from ..core.fingerprints import code_digest, fingerprint, is_reusable
 from ..core.messages import LapError, say
-from ..core.pretrained import model_identity
+from ..core.pretrained import hub_commit, model_identity
 from ..problem.asking import ask
 from ..problem.dataset import Dataset
 from ..problem.descriptions import ASSETS
@@ -150,7 +151,14 @@ def check_destination(folder: Path, settings: Settings, fingerprints: Mapping[st
         )
     return True
 
-# %% ../../nbs/lib/runs/03_saving.ipynb #d4f4cae1
+# %% ../../nbs/lib/runs/03_saving.ipynb #c4e63128
+def other_commits(run: Run, settings: Settings) -> list[str]:
+    """The settings whose hub model now stands for another commit than `run` used."""
+    commits, values = run.metrics.get("commits", {}), dict(settings)
+    now = {name: hub_commit(values[name].removeprefix("hub:")) for name in commits if name in values}
+    return [name for name, commit in now.items() if commit not in (None, commits[name])]
+
+
 def reason_to_repeat(run: Run, settings: Settings) -> str | None:
     """Why the finished `run` cannot stand as the result of today's code, if it cannot."""
     try:
@@ -161,6 +169,8 @@ def reason_to_repeat(run: Run, settings: Settings) -> str | None:
         return f"{damage.source} {damage.cause}"
     if run.metrics.get("code_fingerprint") != run_code(settings):
         return "its code has changed"
+    if "evaluated" not in run.metrics and (changed := other_commits(run, settings)):
+        return f"its {' and '.join(changed)} is now at another commit"
     return None if is_reusable(settings.classes.values()) else "a class of your own has no `version`"
 
 # %% ../../nbs/lib/runs/03_saving.ipynb #eba4fcfe

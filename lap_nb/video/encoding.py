@@ -141,7 +141,7 @@ class FrameEncoder:
             pooled = hidden[:, 0] if hidden.ndim == 3 else hidden.mean(dim=(2, 3))
         return pooled.flatten(1).float().cpu().numpy()
 
-# %% ../../nbs/lib/video/05_encoding.ipynb #c7795408
+# %% ../../nbs/lib/video/05_encoding.ipynb #bf157511
 @lru_cache(maxsize=1)
 def _load(name: str, identity: str, frame_size: int, hardware: Hardware) -> FrameEncoder:
     from transformers import AutoImageProcessor
@@ -151,7 +151,9 @@ def _load(name: str, identity: str, frame_size: int, hardware: Hardware) -> Fram
         # Pillow's resizing, so that features do not depend on whether torchvision is installed.
         processor = load_pretrained(AutoImageProcessor, name, backend="pil")
     resizing = _resizing(processor, frame_size, name)
-    return FrameEncoder(name, model.to(hardware.device), processor, resizing, has_pooler, hardware)
+    with memory_advice("loading the frame encoder", "Choose a smaller frame_encoder."):
+        model.to(hardware.device)
+    return FrameEncoder(name, model, processor, resizing, has_pooler, hardware)
 
 
 def load_frame_encoder(name: str, hardware: Hardware, frame_size: int = 0) -> FrameEncoder:
