@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -339,3 +340,12 @@ def test_a_local_cluster_obeys_jobs_and_keeps_the_gpus(tmp_path, monkeypatch):
     assert [outcome for _, outcome in outcomes] == [None, None]
     first, second = ([*map(float, (tmp_path / name / "seen").read_text().split())] for name in "ab")
     assert first[1] < second[0] and first[2] == second[2] == 4
+
+
+def test_a_job_that_submitit_gives_up_on_says_why(slurm, tmp_path):
+    (slurm / "sbatch").write_text('#!/bin/sh\necho "Submitted batch job 7"')
+    (tmp_path / "logs").mkdir()
+    trace = "Traceback (most recent call last):\n  File 'x'\nUncompletedJobError: timed-out too many times.\n"
+    (tmp_path / "logs" / "7_0_result.pkl").write_bytes(pickle.dumps(("error", trace)))
+    ((_, outcome),) = run_on_slurm([{"out": "x"}], tmp_path / "logs", slurm_options({}))
+    assert outcome.startswith("Slurm job 7 failed (UncompletedJobError: timed-out too many times.). See")

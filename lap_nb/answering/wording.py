@@ -22,12 +22,12 @@ from ..problem.settings import CommonSettings
 from ..problem.tasks import Task
 from ..problem.text_encoders import DEFAULT_ENCODER, embed_texts, text_encoder
 
-# %% ../../nbs/lib/answering/03_wording.ipynb #00e69a98
+# %% ../../nbs/lib/answering/03_wording.ipynb #7418ae7b
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 def _embed(texts: Sequence[str], settings: CommonSettings | None) -> Tensor:
-    encoder, _, _commit = getattr(settings, "text_encoder", DEFAULT_ENCODER).partition("@")
+    encoder = getattr(settings, "text_encoder", DEFAULT_ENCODER).partition("@")[0]  # Without its commit.
     if settings and encoder != DEFAULT_ENCODER:
         return normalize(text_encoder(settings, CPU).vectors(texts))
     return embed_texts(texts, MULTILINGUAL_ENCODER)

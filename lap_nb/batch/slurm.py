@@ -72,7 +72,7 @@ def slurm_options(given: Mapping[str, Any]) -> dict[str, Any]:
         )
     return options
 
-# %% ../../nbs/lib/batch/04_slurm.ipynb #f286099c
+# %% ../../nbs/lib/batch/04_slurm.ipynb #859fbd3b
 POLL_SECONDS = 30.0
 _FINAL = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
           "PREEMPTED", "REVOKED", "TIMEOUT"}  # fmt: skip
@@ -84,7 +84,7 @@ class _Queue:
     def __init__(self, flags: Sequence[str]) -> None:
         self.command = ["squeue", "--all", "--array", "--noheader", "--states=all", "--format=%i %T", *flags]
         self.jobs: list[Any] = []
-        self.final_states: dict[str, str] = {}
+        self.last_states: dict[str, str] = {}
         self._seen_dead = Counter[str]()
         self._asked_at = time.monotonic()
 
@@ -98,13 +98,11 @@ class _Queue:
             return say(f"Still waiting, as squeue failed: {' '.join(answer.stderr.split())}")
         states = dict(line.strip().partition(" ")[::2] for line in answer.stdout.splitlines())
         for number in (job.job_id for job in self.jobs):
-            if states.get(number) in _FINAL:
-                self.final_states[number] = states[number]
-            elif number in states:
-                self.final_states.pop(number, None)
-                self._seen_dead[number] = 0
-                continue
-            self._seen_dead[number] += 1
+            state = states.get(number)
+            is_dead = state is None or state in _FINAL
+            self._seen_dead[number] = self._seen_dead[number] + 1 if is_dead else 0
+            if state:
+                self.last_states[number] = state
 
     def has_ended(self, job: Any) -> bool:
         if time.monotonic() - self._asked_at >= POLL_SECONDS:
@@ -116,15 +114,15 @@ class _Queue:
 
         self.jobs.remove(job)
         if not job.paths.result_pickle.exists():
-            state = self.final_states.get(job.job_id) or job.get_info().get("State") or "UNKNOWN"
-            return (
-                f"Slurm job {job.job_id} ended with no result, in the state {state}. See {job.paths.stderr}."
-            )
+            state = self.last_states.get(job.job_id)
+            if state not in _FINAL:  # It left the queue between two questions, but accounting may know.
+                state = job.get_info().get("State") or "UNKNOWN"
+            cause = f"ended with no result, in the state {state}"
+            return f"Slurm job {job.job_id} {cause}. See {job.paths.stderr}."
         try:
             return job.result()
-        except (
-            FailedJobError
-        ) as error:  # It holds a traceback between two rules, whose last line is the cause.
+        except FailedJobError as error:
+            # Its text has a traceback between two rules, and that ends with the cause.
             cause = str(error).split("-" * 22)[-2].strip().splitlines()[-1]
             return f"Slurm job {job.job_id} failed ({cause}). See {job.paths.stderr}."
 

@@ -79,7 +79,7 @@ def read_key(variable: str | None) -> str:
         raise LapError("the key", "holds a line break or a character that is not ASCII", "Copy it again.")
     return key
 
-# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #dfe61d44
+# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #e823105f
 class Unfinished(str):
     """A reply that is not whole, and `why`. If it ran out of room, `tokens` is how many to try next."""
 
@@ -103,11 +103,9 @@ def _judged(text: str, ending: str | None, refused: bool, tokens: int) -> str:
     ending = (ending or "stop").lower()
     if refused or ending == "content_filter":
         return Unfinished(text, "it is a refusal")
-    return (
-        text
-        if ending in _ENDINGS
-        else Unfinished(text, tokens=GROWTH * tokens if ending in _OUT_OF_TOKENS else None)
-    )
+    if ending in _OUT_OF_TOKENS:
+        return Unfinished(text, tokens=GROWTH * tokens)
+    return text if ending in _ENDINGS else Unfinished(text)
 
 # %% ../../nbs/lib/pretrained/03_endpoint.ipynb #3962454a
 def _inner_error(body: str | bytes) -> Any:
@@ -133,7 +131,7 @@ _ADVICE = {401: _KEY_ADVICE, 402: "Check the account's balance.", 403: _KEY_ADVI
 _LATER = "Check the address and the connection, then run again. Finished work is kept."
 _USUAL_TOKENS = 4096  # What a server is taken to allow, if it says nothing.
 
-# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #50a25049
+# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #9bda008d
 @dataclass(frozen=True)
 class Endpoint:
     """The model `model` behind the chat-completions address `url`. Call it with a conversation."""
@@ -185,15 +183,10 @@ class Endpoint:
                 request = {"model": self.model, "messages": messages, **limit}
                 return 200, client.post("/chat/completions", body=request, cast_to=str)
             except openai.APIConnectionError as error:
-                is_slow = isinstance(error, openai.APITimeoutError)
-                remedy = (
-                    f"If it needs over {self.timeout:g} s, raise --timeout or llm_timeout. "
-                    if is_slow
-                    else ""
-                )
-                raise LapError(
-                    self, f"gave no answer in {self.tries} tries ({error})", remedy + _LATER
-                ) from None
+                cause, remedy = f"gave no answer in {self.tries} tries ({error})", _LATER
+                if isinstance(error, openai.APITimeoutError):
+                    remedy = f"If it needs over {self.timeout:g} s, raise --timeout or llm_timeout. {remedy}"
+                raise LapError(self, cause, remedy) from None
             except openai.APIStatusError as error:
                 if "max_tokens" in limit and "'max_completion_tokens' instead" in error.response.text:
                     return self._post(messages, max_completion_tokens=limit["max_tokens"])

@@ -6,7 +6,7 @@
 __all__ = ['LONGEST_DESCRIPTION', 'MOST_PREFIXES', 'Terms', 'tokenize_descriptions', 'check_descriptions', 'GatedCaptioner',
            'clip_examples', 'train_on_clips', 'CaptionerTrainer']
 
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #ef0f21c2
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #a31b5db4
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from os.path import commonprefix
@@ -25,7 +25,7 @@ from ...core.pretrained import load_pretrained
 from ...core.training import Examples, Schedule, train
 from ...core.weights import save_weights
 from .base import CaptionSampling, Forcing, sampling_noise
-from .decoder import Context, GatedDecoder, Prefixes
+from .decoder import Context, GatedDecoder, Prefixes, of_clips
 from .forcing import Discriminator, adversarial_loss, teacher_probability
 from lap_nb.lap.captioner.generation import (
     action_probabilities,
@@ -71,7 +71,7 @@ def check_descriptions(descriptions: Sequence[str], tokenizer: str, *, keeps_sta
             "the descriptions", cause, "Shorten them, or set captioner=small or recogniser=prototypes."
         )
 
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #bf10f455
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #393864a9
 class GatedCaptioner(nn.Module):
     """A `reader` whose memory is `memory_width` wide, and a gated GPT-2 `decoder`.
 
@@ -153,11 +153,10 @@ class GatedCaptioner(nn.Module):
         def score(context: Context, count: int) -> Tensor:
             return action_probabilities(self.prefixes(), context, self.tree, self.boundary)
 
-        return (
-            torch.cat(_in_blocks(self, score, clips, hardware, "Scoring descriptions")).clamp(min=1e-12).log()
-        )
+        rows = _in_blocks(self, score, clips, hardware, "Scoring descriptions")
+        return torch.cat(rows).clamp(min=1e-12).log()
 
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #8f23c503
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #923d09d9
 Terms = Callable[
     [Clips, list[int], int], Mapping[str, Tensor]
 ]  # The loss of clips, given their actions and the step.
@@ -229,16 +228,11 @@ def _in_blocks(
         return compute(captioner.decoder.context(captioner.reader(clips[indices])), len(indices))
 
     captioner.to(hardware.device).eval()
+    size = hardware.block(captioner.cpu_block)
     with hardware.autocast():
-        return list(
-            in_batches(block, progress(range(len(clips)), label), hardware.block(captioner.cpu_block))
-        )
+        return list(in_batches(block, progress(range(len(clips)), label), size))
 
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #1b92fe14
-def _of_clips(context: Context, clips: Tensor) -> Context:
-    return {place: value[clips] for place, value in context.items()}
-
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #898bb67c
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #6d23139d
 class CaptionerTrainer(nn.Module):
     """A captioner with its discriminator. Calling it gives the loss terms for a batch."""
 
@@ -299,7 +293,7 @@ class CaptionerTrainer(nn.Module):
         written, owners, fed = list(truths), list(range(len(clips))), list(range(len(clips)))
         if free := (~taught).nonzero()[:, 0].tolist():
             with torch.no_grad():
-                own_context = _of_clips(context, prefixes.tensor(free))
+                own_context = of_clips(context, prefixes.tensor(free))
                 captions = self._run_free(prefixes, own_context, [truths[clip] for clip in free])
             for clip, caption in zip(free, captions, strict=True):
                 if forcing.free_running_loss:
@@ -307,7 +301,7 @@ class CaptionerTrainer(nn.Module):
                 elif caption != truths[clip]:
                     fed[clip] = len(written)
                     written, owners = [*written, caption], [*owners, clip]
-        states = self._states(prefixes, written, _of_clips(context, prefixes.tensor(owners)))
+        states = self._states(prefixes, written, of_clips(context, prefixes.tensor(owners)))
         shown, lengths = torch.cat([states[row] for row in fed]), [len(written[row]) for row in fed]
         weight = forcing.adversarial_weight
         return {
