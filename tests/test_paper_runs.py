@@ -52,6 +52,7 @@ def test_the_narrator_under_the_paper_preset(folder, tmp_path, capsys):
         "scheduled sampling",
         "narrator",
         "conditions",
+        *("pooler", "weight decay", "planner's weight decay", "sampling", "draws", "length", "planner_input"),
     }
     assert "not the paper's exact configuration" in capsys.readouterr().err
     assert not (folder / "cache" / "frames").exists(), "The narrator reads pixels"

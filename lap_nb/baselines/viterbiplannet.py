@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['marginals', 'ViterbiPlanNet', 'ViterbiPlanNetOptions', 'ViterbiPlanNetMethod']
 
-# %% ../../nbs/5_baselines/05_viterbiplannet.ipynb #933fc42a
+# %% ../../nbs/5_baselines/05_viterbiplannet.ipynb #5d19f40a
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from .schema import WIDTH, StateEncoder
 from .state_method import StateMethod, StateNetwork, state_schedule
+from ..core.device import without_autocast
 from ..core.training import Schedule
 from ..lap.variants import visual_pairs
 from ..problem.dataset import Dataset
@@ -23,14 +24,14 @@ from ..problem.graphs import GraphOptions
 from ..problem.settings import Count, Rate
 from ..video.clips import Clips
 
-# %% ../../nbs/5_baselines/05_viterbiplannet.ipynb #fc99a18c
+# %% ../../nbs/5_baselines/05_viterbiplannet.ipynb #35870064
 def _shares(weights: Tensor) -> Tensor:
     return weights / weights.sum(-1, keepdim=True).clamp(min=1e-30)
 
 
 def marginals(emissions: Tensor, chances: Tensor) -> Tensor:
     """Each action's probability at each step, for `emissions` (windows, T, actions) and `chances` P."""
-    with torch.autocast(emissions.device.type, enabled=False):  # Unseen transitions underflow in float16.
+    with without_autocast(emissions):  # Unseen transitions underflow in float16.
         steps = emissions.float().unbind(1)
         forward, backward = [_shares(steps[0])], [torch.ones_like(steps[0])]
         for emission in steps[1:]:

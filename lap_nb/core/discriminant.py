@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['WIDEST', 'MOST_AXES', 'column_scale', 'Discriminant']
 
-# %% ../../nbs/lib/core/10_discriminant.ipynb #c58670df
+# %% ../../nbs/lib/core/10_discriminant.ipynb #b09850b0
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .device import generator
+from .device import generator, without_autocast
 
 # %% ../../nbs/lib/core/10_discriminant.ipynb #f32797ad
 def column_scale(features: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def _fit_axes(features: Tensor, labels: Tensor, classes: int, least_shrinkage: f
         "prototypes": means @ axes * between / (between + 2 / counts) / spread,
     }
 
-# %% ../../nbs/lib/core/10_discriminant.ipynb #21e7afba
+# %% ../../nbs/lib/core/10_discriminant.ipynb #a7c37533
 class Discriminant(nn.Module):
     """A linear map from clips of `rows` by `width` features, with a prototype for each of `classes`."""
 
@@ -91,7 +91,7 @@ class Discriminant(nn.Module):
         changes = features[..., : self.blocks, :].diff(dim=-2)
         blocks = [features, *(change[..., None, :] for change in changes.unbind(-2))]
         maps = zip(blocks, self.centre.chunk(self.blocks), self.projection.chunk(self.blocks, 1), strict=True)
-        with torch.autocast(features.device.type, enabled=False):  # Whitening magnifies rounding errors.
+        with without_autocast(features):  # Whitening magnifies rounding errors.
             projected = [(block - centre) @ projection for block, centre, projection in maps]
         return torch.cat(torch.broadcast_tensors(*projected), -1)
 

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['count_transitions', 'log_partition', 'plan_log_probability', 'viterbi']
 
-# %% ../../nbs/1_problem/details/15_viterbi.ipynb #7433da27
+# %% ../../nbs/1_problem/details/15_viterbi.ipynb #0d9e969b
 import torch
 from torch import Tensor
 
+from ..core.device import without_autocast
 from .prediction import Proposals
 
 # %% ../../nbs/1_problem/details/15_viterbi.ipynb #d3aecc8c
@@ -18,10 +19,10 @@ def count_transitions(plans: Tensor, actions: int, smoothing: float = 1e-3) -> T
     counts = pairs.bincount(minlength=actions**2).view(actions, actions) + smoothing
     return (counts / counts.sum(1, keepdim=True).clamp(min=1)).log()
 
-# %% ../../nbs/1_problem/details/15_viterbi.ipynb #f8e97362
+# %% ../../nbs/1_problem/details/15_viterbi.ipynb #473203f9
 def log_partition(scores: Tensor, transitions: Tensor) -> Tensor:
     """log Z (windows,) for `scores` (windows, horizon, actions)."""
-    with torch.autocast(scores.device.type, enabled=False):
+    with without_autocast(scores):
         reach, chances = scores[:, 0], transitions.exp()
         for step in scores.unbind(1)[1:]:
             peak = reach.detach().amax(1, keepdim=True)

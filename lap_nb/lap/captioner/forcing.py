@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['teacher_probability', 'Discriminator', 'adversarial_loss']
 
-# %% ../../../nbs/2_lap/02_forcing.ipynb #2e9092ff
+# %% ../../../nbs/2_lap/02_forcing.ipynb #96c891b7
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...core.device import without_autocast
 from .base import Forcing
 
 # %% ../../../nbs/2_lap/02_forcing.ipynb #875a2bb3
@@ -17,7 +18,7 @@ def teacher_probability(forcing: Forcing, step: int, steps: int) -> float:
     """The chance that a clip is teacher-forced at `step` of `steps`."""
     return forcing.teacher_start + (forcing.teacher_end - forcing.teacher_start) * step / max(1, steps - 1)
 
-# %% ../../../nbs/2_lap/02_forcing.ipynb #cf78f07b
+# %% ../../../nbs/2_lap/02_forcing.ipynb #446b6d27
 class Discriminator(nn.Module):
     """Gives a logit for "teacher-forced" from a caption's hidden states and its clip's memory."""
 
@@ -40,7 +41,7 @@ class Discriminator(nn.Module):
         narrowed = self.narrow(states)  # Before padding, which would triple the work.
         padded = narrowed[(firsts + positions) * present] * present[..., None]
         # LSTMs lack a reduced-precision kernel on some hardware, and these are tiny.
-        with torch.autocast(states.device.type, enabled=False):
+        with without_autocast(states):
             text, vision = self.text_encoder(padded.float())[0], self.vision_encoder(memory.float())[0]
         text = self.widen(text)
         joined = text + self.attention(text, vision, vision, need_weights=False)[0]

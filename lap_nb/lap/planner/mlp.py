@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['row_evidence', 'reveal_order', 'PlanMlp', 'MlpDenoiser']
 
-# %% ../../../nbs/2_lap/09_mlp.ipynb #9070259e
+# %% ../../../nbs/2_lap/09_mlp.ipynb #b4700e87
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ...core.device import float32_linear
+from ...core.device import float32_linear, without_autocast
 from .conditions import Conditions
 from .denoiser import Denoiser, PlannerConfig
 from .diffusion import Predict, add_noise
@@ -41,7 +41,7 @@ def _revealed_rows(batch: int, turns: Tensor, shares: Tensor) -> tuple[Tensor, T
     count = torch.multinomial(shares, batch, replacement=True)[:, None]
     return rank < count, (rank >= count) & (rank <= count.clamp(min=1))
 
-# %% ../../../nbs/2_lap/09_mlp.ipynb #ce621008
+# %% ../../../nbs/2_lap/09_mlp.ipynb #29fa1413
 def _block(width: int, dropout: float) -> nn.Sequential:
     last = nn.Linear(width, width)
     nn.init.zeros_(last.weight)
@@ -92,7 +92,7 @@ class PlanMlp(nn.Module):
         rows = rows + 2 * torch.cat([start, torch.zeros_like(rows[:, 2:]), goal], dim=1)
         scores = float32_linear(rows * self.size**-0.5, embeddings, self.bias)
         copies = self.copy(hidden).view(batch, horizon, horizon)
-        with torch.autocast(scores.device.type, enabled=False):
+        with without_autocast(scores):
             return torch.baddbmm(scores, copies.float(), beliefs.float())
 
 # %% ../../../nbs/2_lap/09_mlp.ipynb #e38cdde2
