@@ -134,10 +134,7 @@ def test_each_folder_exports_to_the_package_of_its_name():
             cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
             found = re.findall(r"default_exp (\w+)", "".join("".join(cell["source"]) for cell in cells))
             assert set(found) <= {below if top == "lib" else top.partition("_")[2]}, path
-            for lines in (cell["source"] for cell in cells if cell["cell_type"] == "code"):
-                # A class stays in one cell.
-                is_one_class = re.findall(r"^(class|def) ", "".join(lines), re.MULTILINE) == ["class"]
-                assert len(lines) <= (120 if is_one_class else 80), path
+            assert all(len(cell["source"]) <= 80 for cell in cells if cell["cell_type"] == "code"), path
 
 
 def test_every_imported_package_is_declared():

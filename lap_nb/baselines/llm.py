@@ -61,7 +61,7 @@ def read_plan(reply: str, names: Mapping[int, str], gapped: Sequence[int]) -> tu
         return tuple(named)
     return None
 
-# %% ../../nbs/5_baselines/07_llm.ipynb #27799433
+# %% ../../nbs/5_baselines/07_llm.ipynb #e4c161fa
 class LlmOptions(Options):
     llm_model: Model = Field(
         "", description="A hub name or a folder; with `llm_endpoint`, the server's name."
@@ -71,7 +71,17 @@ class LlmOptions(Options):
     llm_tokens: Count | None = Field(None, description="The longest reply. By default it grows as needed.")
     llm_timeout: Rate = Field(Endpoint.timeout, description="Seconds to wait for a server's reply.")
 
-# %% ../../nbs/5_baselines/07_llm.ipynb #56c6a6c5
+
+def _check_options(options: LlmOptions) -> None:
+    if not options.llm_model:
+        remedy = "Set llm_model to a hub name or a folder, or to a server's model with llm_endpoint."
+        raise LapError("planner 'llm'", "has no model", remedy)
+    if "?" in (options.llm_endpoint or ""):  # A query may hold a key, and a run stores its settings.
+        raise LapError(
+            "setting 'llm_endpoint'", "has a query", f"Leave it out, and put any key in {KEY_VARIABLE}."
+        )
+
+# %% ../../nbs/5_baselines/07_llm.ipynb #064ed1df
 class LlmPlanner(Planner):
     """Asks a language model for the steps between two ends."""
 
@@ -101,13 +111,7 @@ class LlmPlanner(Planner):
         )
 
     def check_data(self, data: TrainingData) -> None:
-        if not self.options.llm_model:
-            remedy = "Set llm_model to a hub name or a folder, or to a server's model with llm_endpoint."
-            raise LapError("planner 'llm'", "has no model", remedy)
-        if "?" in (self.options.llm_endpoint or ""):  # A query may hold a key, and a run stores its settings.
-            raise LapError(
-                "setting 'llm_endpoint'", "has a query", f"Leave it out, and put any key in {KEY_VARIABLE}."
-            )
+        _check_options(self.options)
         _ = self.llm  # A wrong address is refused now, and not after the recogniser has been trained.
         if not self.options.llm_endpoint:
             from transformers import AutoConfig

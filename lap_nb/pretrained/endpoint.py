@@ -6,13 +6,13 @@
 __all__ = ['Frames', 'KEY_VARIABLE', 'GROWTH', 'jpeg_address', 'chat_messages', 'completions_url', 'read_key', 'Unfinished',
            'Endpoint']
 
-# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #2787e144
+# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #3d8ee38d
 import base64
 import io
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -124,14 +124,36 @@ def _take_inner_status(response: Any) -> None:
     if isinstance(error, dict) and re.fullmatch(r"[45]\d\d", str(error.get("code"))):
         response.status_code = int(error["code"])
 
-# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #3a55fcd3
+# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #970651b1
 _HEADERS = {"host", "accept", "accept-encoding", "content-type", "content-length", "user-agent"}
 _KEY_ADVICE = f"Put a valid key in {KEY_VARIABLE}, or in the variable that --key-variable names."
 _ADVICE = {401: _KEY_ADVICE, 402: "Check the account's balance.", 403: _KEY_ADVICE}
 _LATER = "Check the address and the connection, then run again. Finished work is kept."
 _USUAL_TOKENS = 4096  # What a server is taken to allow, if it says nothing.
 
-# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #9bda008d
+
+def _failure(server: object, status: int, body: str) -> LapError:
+    said = " ".join(body.split())[:300]
+    if status == 200:
+        return LapError(server, f"answered with an error ({said})", "Mend what it names, then run again.")
+    remedy = _ADVICE.get(status, "Check the address, the model's name, and that it accepts any frames.")
+    may_pass = status == 429 or status >= 500
+    return LapError(server, f"answered with status {status} ({said})", _LATER if may_pass else remedy)
+
+
+def _reply_in(said: str, tokens: int | None, clean: Callable[[str], str]) -> str:
+    """The reply in the body of a chat completion that was allowed `tokens`."""
+    body = json.loads(said)
+    choice, message = body["choices"][0], body["choices"][0]["message"]
+    content = message.get("content") or ""
+    parts = [{"text": content}] if isinstance(content, str) else content
+    refused = message.get("refusal") or any(part.get("refusal") for part in parts)
+    # A model's thinking comes in a field of its own, or in parts of another type.
+    text = "".join(part.get("text", "") for part in parts if part.get("type", "text") == "text")
+    room = tokens or int((body.get("usage") or {}).get("completion_tokens") or _USUAL_TOKENS)
+    return _judged(clean(text), choice.get("finish_reason"), bool(refused), room)
+
+# %% ../../nbs/lib/pretrained/03_endpoint.ipynb #847dbea4
 @dataclass(frozen=True)
 class Endpoint:
     """The model `model` behind the chat-completions address `url`. Call it with a conversation."""
@@ -192,34 +214,17 @@ class Endpoint:
                     return self._post(messages, max_completion_tokens=limit["max_tokens"])
                 return error.status_code, error.response.text
 
-    def _failure(self, status: int, body: str) -> LapError:
-        said = " ".join(self._clean(body).split())[:300]
-        if status == 200:
-            return LapError(self, f"answered with an error ({said})", "Mend what it names, then run again.")
-        remedy = _ADVICE.get(status, "Check the address, the model's name, and that it accepts any frames.")
-        may_pass = status == 429 or status >= 500
-        return LapError(self, f"answered with status {status} ({said})", _LATER if may_pass else remedy)
-
     def __call__(
         self, turns: Sequence[str], frames: Frames = (), attempt: int = 0, tokens: int | None = None
     ) -> str:
         status, said = self._post(chat_messages(turns, frames), **({"max_tokens": tokens} if tokens else {}))
         if status == 400 and tokens and attempt and "token" in said:
-            return Unfinished(
-                "", f"it was cut off, and the server does not allow {tokens:,} tokens", tokens // 2
-            )
+            why = f"it was cut off, and the server does not allow {tokens:,} tokens"
+            return Unfinished("", why, tokens // 2)
         if status != 200 or _inner_error(said):
-            raise self._failure(status, said)
+            raise _failure(self, status, self._clean(said))
         try:
-            body = json.loads(said)
-            choice, message = body["choices"][0], body["choices"][0]["message"]
-            content = message.get("content") or ""
-            parts = [{"text": content}] if isinstance(content, str) else content
-            refused = message.get("refusal") or any(part.get("refusal") for part in parts)
-            # A model's thinking comes in a field of its own, or in parts of another type.
-            text = "".join(part.get("text", "") for part in parts if part.get("type", "text") == "text")
-            room = tokens or int((body.get("usage") or {}).get("completion_tokens") or _USUAL_TOKENS)
-            return _judged(self._clean(text), choice.get("finish_reason"), bool(refused), room)
+            return _reply_in(said, tokens, self._clean)
         except (ValueError, LookupError, TypeError, AttributeError):
             remedy = "Check the address; most end in /v1."
             raise LapError(self, "did not answer with a chat completion", remedy) from None

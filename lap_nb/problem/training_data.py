@@ -125,15 +125,9 @@ def _held_out(dataset: Dataset, settings: CommonSettings) -> dict[str, list[int]
 
     return {task: actions_of(task) for task in unseen_tasks(dataset, settings)}
 
-# %% ../../nbs/1_problem/details/04_training_data.ipynb #624e11fd
-WATCHED_STEPS = 128  # Enough for a readable curve, at a small share of the training's cost.
-Built = TypeVar("Built")
-
-
+# %% ../../nbs/1_problem/details/04_training_data.ipynb #a44cec4e
 @dataclass(frozen=True, eq=False)
-class TrainingData:
-    """The labelled videos that a method may learn from, with the run's settings, cache and hardware."""
-
+class _Labelled:
     dataset: Dataset
     settings: CommonSettings
     observer: Observer
@@ -209,6 +203,14 @@ class TrainingData:
         """Each written procedure by its task, with its steps' `actions` and the `edges` between them."""
         is_wanted = getattr(self.settings, "written_steps", True)
         return self.dataset.find_written(self.dataset) if is_wanted and self.dataset.find_written else {}
+
+# %% ../../nbs/1_problem/details/04_training_data.ipynb #32feac6f
+WATCHED_STEPS = 128  # Enough for a readable curve, at a small share of the training's cost.
+Built = TypeVar("Built")
+
+
+class TrainingData(_Labelled):
+    """The labelled videos that a method may learn from, with the run's settings, cache and hardware."""
 
     def for_choosing(self) -> Self:
         """The same, but sure to have validation videos."""

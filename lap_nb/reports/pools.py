@@ -96,9 +96,9 @@ def _whole_run(folds: Sequence[Run], inside: Any, *, is_whole: bool) -> dict[str
         figures["blind_sr"] = float(np.average(blind, weights=[len(run.predictions) for run in folds]))
     return figures
 
-# %% ../../nbs/lib/reports/03_pools.ipynb #f209f7e8
-class Pool:
-    """The figures of `runs` that differ only in seed and fold, on all their windows or on one `task`'s."""
+# %% ../../nbs/lib/reports/03_pools.ipynb #85872850
+class _Windows:
+    """The windows of `runs` that differ only in their seed and their fold, with their scores."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = list(runs)
@@ -147,6 +147,10 @@ class Pool:
         folds = self.folds.values()
         shared = sorted(set.intersection(*map(set, folds)))
         return {seed: [fold[seed] for fold in folds] for seed in shared} or {0: self._examples}
+
+# %% ../../nbs/lib/reports/03_pools.ipynb #6b3704c0
+class Pool(_Windows):
+    """Their figures, over all the windows or over those of one `task`."""
 
     def _inside(self, task: str | None) -> Any:
         return slice(None) if task is None else self.tasks == task

@@ -182,10 +182,8 @@ class _Subject:
             why = "The dataset's folder has annotations but no features or videos (see docs/data.md)."
             raise Missing(why, self.command(features="FOLDER_OF_FEATURES"))
 
-# %% ../../nbs/lib/reports/06_study.ipynb #ab6e4ef6
-class Study(_Subject):
-    """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
-
+# %% ../../nbs/lib/reports/06_study.ipynb #3cf37a85
+class _Methods(_Subject):
     def methods(self, *, labelled: bool) -> dict[str, dict[str, Any]]:
         """The changes that choose each method which does, or does not, use test labels; the user's too."""
         values = [*(self.chosen or METHODS)]
@@ -205,6 +203,10 @@ class Study(_Subject):
         every = self.methods(labelled=False) | self.methods(labelled=True)
         own = [self.settings.method] if "method" in self.settings.model_fields_set else []
         return every if self.chosen else {name: every[name] for name in own or usual if name in every}
+
+# %% ../../nbs/lib/reports/06_study.ipynb #d84e7a25
+class Study(_Methods):
+    """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
 
     def settings_of(self, run: Run) -> Settings:
         """The settings of one of this study's runs, or of one of its folds."""

@@ -71,7 +71,12 @@ def check_descriptions(descriptions: Sequence[str], tokenizer: str, *, keeps_sta
             "the descriptions", cause, "Shorten them, or set captioner=small or recogniser=prototypes."
         )
 
-# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #393864a9
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #b025c28c
+def _cpu_block(decoder: GatedDecoder) -> int:
+    """The clips that a CPU takes at once. Gates between the layers let no two clips share a prefix."""
+    return 64 if decoder.text_only else min(64, max(1, 100_000 // (decoder.depth * decoder.width)))
+
+# %% ../../../nbs/2_lap/details/captioner/03_model.ipynb #f7d69e20
 class GatedCaptioner(nn.Module):
     """A `reader` whose memory is `memory_width` wide, and a gated GPT-2 `decoder`.
 
@@ -91,19 +96,15 @@ class GatedCaptioner(nn.Module):
     ) -> None:
         super().__init__()
         self.reader, self.decoder = reader, decoder
-        self.tokenizer, self.memory_width = tokenizer, memory_width
+        self.tokenizer, self.memory_width, self.cpu_block = tokenizer, memory_width, _cpu_block(decoder)
         kept = range(len(tokenizer)) if decoder.vocabulary is None else decoder.vocabulary.tolist()
         self.token_ids = token_ids or kept
         place = {token: position for position, token in enumerate(self.token_ids)}
-        self.targets = [
-            [place[token] for token in row] for row in tokenize_descriptions(tokenizer, descriptions)
-        ]
+        rows = tokenize_descriptions(tokenizer, descriptions)
+        self.targets = [[place[token] for token in row] for row in rows]
         self.boundary, self.tree = place[tokenizer.eos_token_id], description_tree(self.targets)
         self.token_weights = [self.tree.weights(tokens, fork_weight) for tokens in self.targets]
         self._prefixes: Prefixes | None = None
-        # The clips that a CPU takes at once. Gates between the layers let no two clips share a prefix.
-        fitting = min(64, max(1, 100_000 // (decoder.depth * decoder.width)))
-        self.cpu_block = 64 if decoder.text_only else fitting
 
     def inputs(self, written: Sequence[Sequence[int]]) -> list[list[int]]:
         """What the decoder reads while it writes each of these token lists."""
