@@ -89,14 +89,14 @@ def test_a_copied_run_plans_as_it_did_in_its_test(method, tiny, tmp_path, capsys
 
 
 def test_plan_refuses_what_it_cannot_do(tiny, tmp_path):
-    glimpse = np.zeros((3, 16), np.float32)
+    observation = np.zeros((3, 16), np.float32)
     with pytest.raises(lap_nb.LapError, match="needs the true first and last action"):
-        lap_nb.plan(lap_nb.run(out=tmp_path / "lookup", method="lookup", **tiny), glimpse, glimpse)
+        lap_nb.plan(lap_nb.run(out=tmp_path / "lookup", method="lookup", **tiny), observation, observation)
     run = lap_nb.run(out=tmp_path / "probe", method="probe", **tiny)
     weights = next(run.folder.glob("model/*/*.safetensors"))
     weights.write_bytes(weights.read_bytes()[:-1])
     with pytest.raises(lap_nb.LapError, match="cut off or changed"):
-        lap_nb.plan(run, glimpse, glimpse)
+        lap_nb.plan(run, observation, observation)
 
 
 def test_score_holds_other_predictions_to_our_windows(tiny, tmp_path):

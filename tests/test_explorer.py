@@ -250,7 +250,7 @@ def test_a_run_copied_away_from_its_data(run_of, tiny, tmp_path, method):
     assert not elsewhere.exists()
 
 
-def test_frames_are_those_of_the_two_glimpses(tmp_path):
+def test_frames_are_those_of_the_two_observations(tmp_path):
     run = lap_nb.run(dataset="demo", method="lookup", demo_videos=3, out=tmp_path / "run")
     footage = Footage(run)
     assert run.predictions[1]["span"] == [6, 18]

@@ -188,7 +188,7 @@ def test_a_damaged_run_is_made_again_and_weights_are_stored_once(own):
     assert first != second and first.samefile(second)
 
 
-def test_a_missing_exhibit_keeps_its_earlier_files(drawn, own, tmp_path):
+def test_a_missing_figure_keeps_its_earlier_files(drawn, own, tmp_path):
     out = shutil.copytree(drawn, tmp_path / "out")
     lap_nb.figures(out=out, cached_only=True, only="labels", **own)
     assert (out / "custom-labels.png").read_bytes() == (drawn / "custom-labels.png").read_bytes()

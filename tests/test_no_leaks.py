@@ -18,7 +18,7 @@ LABEL_FREE = [name for name in METHODS if not uses_labels(default_settings(name)
 
 @pytest.fixture(scope="module")
 def scrambled(tiny, tmp_path_factory):
-    """The tiny dataset with every test label, task and name changed, and noise between the two glimpses."""
+    """The tiny dataset with every test label, task and name changed, and noise between the two ends."""
     folder = tmp_path_factory.mktemp("scrambled") / "data"
     shutil.copytree(tiny["data"], folder)
     with (folder / "steps.csv").open(newline="") as file:

@@ -22,7 +22,7 @@ from lap_nb.core.training import Schedule
 from lap_nb.datasets.readers import read_benchmark
 from lap_nb.demo.videos import demo_dataset
 from lap_nb.problem.dataset import Step, Video
-from lap_nb.problem.observations import Glimpse, Observer
+from lap_nb.problem.observations import Observation, Observer
 from lap_nb.video import decoding, encoding, frame_cache
 from lap_nb.video.decoding import read_frames, write_video
 from lap_nb.video.encoding import load_frame_encoder
@@ -69,9 +69,9 @@ def observer(tmp_path):
 
 
 @pytest.fixture
-def glimpses(tmp_path):
+def observations(tmp_path):
     videos = [clock(tmp_path / "a.mp4"), clock(tmp_path / "b.mp4", 4)]
-    return [Glimpse(video, step, goal) for video in videos for step in (0, 1) for goal in (False, True)]
+    return [Observation(video, step, goal) for video in videos for step in (0, 1) for goal in (False, True)]
 
 
 @pytest.fixture
@@ -109,43 +109,43 @@ def test_a_text_model_is_refused(tmp_path):
         load_frame_encoder(str(tmp_path), CPU)
 
 
-def test_each_needed_second_is_encoded_once(observer, glimpses, encoded):
-    clips = observer.observe(glimpses)
+def test_each_needed_second_is_encoded_once(observer, observations, encoded):
+    clips = observer.observe(observations)
     assert len(encoded) == 2 * len({1, 2, 3, 4, 5, 6, 7, 14, 15, 16})
-    frames = read_frames(glimpses[0].video.video_file, [14.5, 15.5, 16.5])
+    frames = read_frames(observations[0].video.video_file, [14.5, 15.5, 16.5])
     assert np.array_equal(
         clips.features[3], list(load_frame_encoder(observer.frame_encoder, CPU).encode(frames))
     )
     encoding._load.cache_clear()
-    single = replace(observer, frames_per_glimpse=1).observe(glimpses)
+    single = replace(observer, frames_per_glimpse=1).observe(observations)
     within_the_step = torch.where(clips.is_goal[:, None], clips.features[:, 0], clips.features[:, 1])
     assert clips.is_goal.any() and torch.equal(single.features[:, 0], within_the_step)
     assert encoding._load.cache_info().currsize == 0  # A warm cache loads no model.
 
 
-def test_frames_stay_inside_their_glimpse(observer, glimpses, encoded):
-    clips = replace(observer, encode=False).observe(glimpses)
+def test_frames_stay_inside_their_observation(observer, observations, encoded):
+    clips = replace(observer, encode=False).observe(observations)
     assert clips.features.shape == (8, 3, 0) and not encoded
     assert set(np.round(clips.frames[3](50).mean(axis=(1, 2, 3)) / 10)) == {14, 15, 16}
     assert len({reader.key for reader in clips.frames}) == 8
 
 
-def test_no_change_gets_stale_features(observer, glimpses, tmp_path):
-    seen = [observer.observe(glimpses[:1]).features]
-    seen.append(replace(observer, frame_size=16).observe(glimpses[:1]).features)
-    seen.append(replace(observer, hardware=Hardware(dtype=torch.bfloat16)).observe(glimpses[:1]).features)
+def test_no_change_gets_stale_features(observer, observations, tmp_path):
+    seen = [observer.observe(observations[:1]).features]
+    seen.append(replace(observer, frame_size=16).observe(observations[:1]).features)
+    seen.append(replace(observer, hardware=Hardware(dtype=torch.bfloat16)).observe(observations[:1]).features)
     save_model("Dinov2", tmp_path / "model", seed=1)
-    seen.append(observer.observe(glimpses[:1]).features)
+    seen.append(observer.observe(observations[:1]).features)
     clock(tmp_path / "a.mp4", 40)
-    seen.append(observer.observe(glimpses[:1]).features)
+    seen.append(observer.observe(observations[:1]).features)
     assert len({features.numpy().tobytes() for features in seen}) == 5
 
 
-def test_a_new_format_version_gets_no_stale_features(observer, glimpses, monkeypatch):
-    before = observer.observe(glimpses[:1]).features
+def test_a_new_format_version_gets_no_stale_features(observer, observations, monkeypatch):
+    before = observer.observe(observations[:1]).features
     monkeypatch.setattr(decoding, "_upright", lambda pixels, *_: 255 - pixels)
     monkeypatch.setattr(frame_cache, "_VERSION", frame_cache._VERSION + 1)
-    assert not torch.equal(observer.observe(glimpses[:1]).features, before)
+    assert not torch.equal(observer.observe(observations[:1]).features, before)
 
 
 def cached_features(wanted, encode, cache):
@@ -157,14 +157,17 @@ def cached_features(wanted, encode, cache):
     return frame_cache.cached_moments(wanted, keys, encode_all, cache.root / "frames")
 
 
-def test_an_accelerator_gets_whole_batches_and_the_same_vectors(observer, glimpses, encoded, monkeypatch):
-    expected, encoder = observer.observe(glimpses).features, load_frame_encoder(observer.frame_encoder, CPU)
+def test_an_accelerator_gets_whole_batches_and_the_same_vectors(observer, observations, encoded, monkeypatch):
+    expected, encoder = (
+        observer.observe(observations).features,
+        load_frame_encoder(observer.frame_encoder, CPU),
+    )
     elsewhere = Hardware(torch.device("cuda"))
     pretend = replace(encoder, hardware=elsewhere)
     object.__setattr__(pretend, "_forward", encoder._forward)
     monkeypatch.setattr(encoding, "load_frame_encoder", wraps(load_frame_encoder)(lambda *_: pretend))
     encoded.clear()
-    torch.testing.assert_close(replace(observer, hardware=elsewhere).observe(glimpses).features, expected)
+    torch.testing.assert_close(replace(observer, hardware=elsewhere).observe(observations).features, expected)
     assert len(encoded) == 1  # Ten frames of each of two videos.
 
 
@@ -185,10 +188,10 @@ def test_a_batch_runs_on_from_one_video_into_the_next(tmp_path):
 
 @pytest.mark.parametrize(("gigabytes", "kept"), [("1", 8), ("0.00003", 3), ("0", 0)])
 def test_clips_are_decoded_once_for_all_epochs_within_the_bound(
-    observer, glimpses, tmp_path, monkeypatch, gigabytes, kept
+    observer, observations, tmp_path, monkeypatch, gigabytes, kept
 ):
     monkeypatch.setenv("LAP_NB_FRAME_GB", gigabytes)  # A clip of two frames takes 9,216 bytes.
-    clips, schedule = replace(observer, encode=False).observe(glimpses), Schedule(12, 2, 1.0)
+    clips, schedule = replace(observer, encode=False).observe(observations), Schedule(12, 2, 1.0)
     expected = np.stack(clip_frames(clips, 2))
     with feeding(clips, schedule, tmp_path / "stage") as batch:
         for step in range(schedule.steps):
@@ -239,9 +242,9 @@ def test_a_killed_process_is_resumed(tmp_path, monkeypatch, capsys):
 
 
 def test_an_interrupted_or_cut_off_cache_ends_with_the_same_bits(
-    observer, glimpses, tmp_path, monkeypatch, capsys
+    observer, observations, tmp_path, monkeypatch, capsys
 ):
-    unbroken = replace(observer, cache=Cache(tmp_path / "other")).observe(glimpses).features
+    unbroken = replace(observer, cache=Cache(tmp_path / "other")).observe(observations).features
     assert "Resuming" not in capsys.readouterr().err
     calls, save, threads = [], frame_cache._save, torch.get_num_threads()
 
@@ -254,13 +257,13 @@ def test_an_interrupted_or_cut_off_cache_ends_with_the_same_bits(
     monkeypatch.setattr(frame_cache, "SAVE_SECONDS", 0)
     monkeypatch.setattr(frame_cache, "_save", interrupted)
     with pytest.raises(KeyboardInterrupt) as held:
-        observer.observe(glimpses)
+        observer.observe(observations)
     assert held.traceback and torch.get_num_threads() == threads
-    assert torch.equal(observer.observe(glimpses).features, unbroken)
+    assert torch.equal(observer.observe(observations).features, unbroken)
     assert "Resuming the frame encoding at frame 13 of 20" in capsys.readouterr().err
     for store in observer.cache.root.rglob("*.safetensors"):
         store.write_bytes(store.read_bytes()[:-20])
-    assert torch.equal(observer.observe(glimpses).features, unbroken)
+    assert torch.equal(observer.observe(observations).features, unbroken)
 
 
 def test_two_runs_divide_the_videos_between_them(tmp_path):
@@ -288,25 +291,25 @@ def test_two_runs_divide_the_videos_between_them(tmp_path):
     assert results == 2 * [{tmp_path / "a": {1: [98], 2: [99]}, tmp_path / "b": {1: [99], 2: [100]}}]
 
 
-def test_s3d_is_asked_for_whole_seconds(observer, glimpses, monkeypatch):
+def test_s3d_is_asked_for_whole_seconds(observer, observations, monkeypatch):
     network = SimpleNamespace(encode=lambda many: (np.float32([n]) for _, seconds in many for n in seconds))
     monkeypatch.setattr("lap_nb.pretrained.milnce.load_s3d_encoder", lambda *_, **__: network)
-    clips = replace(observer, frame_encoder="milnce:weights").observe(glimpses[3:4])
+    clips = replace(observer, frame_encoder="milnce:weights").observe(observations[3:4])
     assert clips.features.flatten().tolist() == [14, 15, 16]
 
 
 def test_step_vectors_do_not_tell_a_start_from_a_goal(observer):
     video = Video("a", "", "test", (Step(0, 0, 1), Step(1, 1, 2)), step_features=np.eye(2, dtype="f4"))
-    clips = observer.observe([Glimpse(video, 1, True), Glimpse(video, 0, False)])
+    clips = observer.observe([Observation(video, 1, True), Observation(video, 0, False)])
     assert clips.features.tolist() == [[[0, 1]], [[1, 0]]] and not clips.is_goal.any()
 
 
-def test_inputs_to_a_plan(observer, glimpses, tmp_path):
+def test_inputs_to_a_plan(observer, observations, tmp_path):
     def features(source, is_goal=False, width=16, observer=observer):
         return observer.observe_input(source, is_goal=is_goal, rows=3, width=width).features[0]
 
-    video = replace(glimpses[0].video, steps=(Step(0, 1, 18),))
-    start, goal = observer.observe([Glimpse(video, 0, False), Glimpse(video, 0, True)]).features
+    video = replace(observations[0].video, steps=(Step(0, 1, 18),))
+    start, goal = observer.observe([Observation(video, 0, False), Observation(video, 0, True)]).features
     assert torch.equal(features(str(video.video_file)), start)
     assert torch.equal(features(video.video_file, is_goal=True), goal)
     Image.fromarray(read_frames(video.video_file, [1.5])[0]).save(tmp_path / "still.PNG")
@@ -343,8 +346,8 @@ def test_the_demo_is_drawn_the_same_after_an_interruption(tmp_path, capsys):
 @pytest.mark.skipif(not REAL.is_dir(), reason="needs the real data")
 def test_three_second_windows_of_real_features(tmp_path):
     dataset = read_benchmark("captaincook4d", REAL / "captaincook4d", per_second=True)
-    glimpses = [Glimpse(video, 1, is_goal) for video in dataset.videos for is_goal in (False, True)]
-    clips = Observer(Cache(tmp_path), CPU).observe(glimpses)
+    observations = [Observation(video, 1, is_goal) for video in dataset.videos for is_goal in (False, True)]
+    clips = Observer(Cache(tmp_path), CPU).observe(observations)
     assert clips.features.shape == (86, 3, 768) and clips.features.dtype == torch.float32
     for index, video in enumerate(dataset.videos[:5]):
         second = max(int(video.steps[1].start), 1)

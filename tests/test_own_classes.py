@@ -81,7 +81,7 @@ def common(tiny, tmp_path):
     return {"dataset": "custom", "data": tiny["data"], "cache": tmp_path / "cache"}
 
 
-def glimpses(tiny, folder):
+def observations(tiny, folder):
     features = np.load(f"{tiny['data']}/features/v20.npy")
     for name, rows in (("start", features[1:4]), ("goal", features[33:36])):
         np.save(folder / f"{name}.npy", rows)
@@ -98,9 +98,9 @@ def test_a_method_in_a_file_runs_with_its_options_and_plans_when_named_again(
     )
     run = lap_nb.open_run(out)
     assert run.metrics["options"] == {"k": 3, "samples": 7} and run.metrics["settings"]["k"] == 3
-    assert main(["plan", out, *glimpses(tiny, tmp_path)]) == 1
+    assert main(["plan", out, *observations(tiny, tmp_path)]) == 1
     assert "Name it again, as --method FILE.py:Class" in capsys.readouterr().err
-    assert main(["plan", out, *glimpses(tiny, tmp_path), "--method", spec]) == 0
+    assert main(["plan", out, *observations(tiny, tmp_path), "--method", spec]) == 0
     assert " -> ".join(run.names(run.predictions[0]["plan"])) in capsys.readouterr().out
     assert main(["settings", "--method", spec]) == 0
     assert "| `k` | `1` |" in capsys.readouterr().out
@@ -116,10 +116,11 @@ def test_a_run_folder_never_decides_what_is_imported(setting, common, tiny, tmp_
         assert lap_nb.explore(run.folder).what_if is not None
         if classes or setting == "method":
             with pytest.raises(lap_nb.LapError):
-                lap_nb.plan(run.folder, *glimpses(tiny, tmp_path))
+                lap_nb.plan(run.folder, *observations(tiny, tmp_path))
         else:
             assert (
-                lap_nb.plan(run.folder, *glimpses(tiny, tmp_path)).plans[0].ids == run.predictions[0]["plan"]
+                lap_nb.plan(run.folder, *observations(tiny, tmp_path)).plans[0].ids
+                == run.predictions[0]["plan"]
             )
 
 
@@ -143,7 +144,7 @@ def test_all_three_parts_swap_and_with_versions_an_edit_rebuilds_only_its_own_st
     run, counts = built()
     assert counts == [1, 1, 1, 0] and run.metrics["start_accuracy"] == 100 and run.metrics["sr"] >= 50
     assert run.metrics["options"]["hidden"] == 24 and "decoder" not in run.metrics["options"]
-    assert lap_nb.plan(run, *glimpses(tiny, tmp_path), **parts).plans[0].ids == run.predictions[0]["plan"]
+    assert lap_nb.plan(run, *observations(tiny, tmp_path), **parts).plans[0].ids == run.predictions[0]["plan"]
     assert "name your class" in WhatIf(Footage(run)).limits["override"]
     assert [*WhatIf(Footage(run), **parts).outcome(Question(0, overrides=(2, 6))).plans][0][::2] == (2, 6)
     assert built()[1] == [1, 1, 1, 0] and mine.with_suffix(".log").read_text() == "recogniser\n"

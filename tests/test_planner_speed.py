@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lap_nb.benchmarks.models import planning_contest, unet_twins
+from lap_nb.benchmarks.models import planning_benchmark, unet_twins
 from lap_nb.core.device import CPU, seeded
 from lap_nb.lap.planner.conditions import Conditions
 from lap_nb.lap.planner.convolutions import ShortConv
@@ -47,7 +47,7 @@ def test_outputs_and_every_gradient_match_conv1d(horizon):
 
 @pytest.mark.skipif(not DATA.exists(), reason="needs the real annotations")
 def test_crosstask_plans_match_one_pass_a_window():
-    plain, ours = planning_contest(DATA, CPU, width=16, limit=150)
+    plain, ours = planning_benchmark(DATA, CPU, width=16, limit=150)
     expected = plain()
     assert expected.shape == (150, 3)
     assert torch.equal(ours(), expected)

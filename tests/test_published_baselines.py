@@ -11,16 +11,16 @@ from lap_nb.baselines.viterbiplannet import ViterbiPlanNet
 from lap_nb.problem.parts import read_part
 from lap_nb.runs.presets import resolve_settings
 
-RIVALS = ["schema", "kepp", "viterbiplannet"]
+BASELINES = ["schema", "kepp", "viterbiplannet"]
 
 
-@pytest.mark.parametrize("method", RIVALS)
+@pytest.mark.parametrize("method", BASELINES)
 def test_each_learns_the_tiny_dataset(method, tiny, tmp_path):
     metrics = lap_nb.run(out=tmp_path, method=method, **tiny).metrics
     assert metrics["sr"] >= 50 > metrics["blind_sr"]
 
 
-@pytest.mark.parametrize("method", RIVALS)
+@pytest.mark.parametrize("method", BASELINES)
 def test_too_many_actions_are_refused_before_any_training(method, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(state_method, "MOST_ACTIONS", 7)
     with pytest.raises(lap_nb.LapError, match="at most 7 actions, and the dataset has 8"):

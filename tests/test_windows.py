@@ -1,4 +1,4 @@
-"""Properties of windows and glimpses that hold for any video."""
+"""Properties of windows and observations that hold for any video."""
 
 import math
 
@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lap_nb.problem.dataset import Step, Video
-from lap_nb.problem.windows import glimpse_rows, make_windows
+from lap_nb.problem.windows import make_windows, observation_rows
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 steps = st.builds(
@@ -47,8 +47,8 @@ def test_dropping_removes_exactly_the_padded_windows(videos, horizon):
 
 @seeded
 @given(steps, st.booleans(), st.integers(1, 60), observation_settings)
-def test_glimpses_are_neighbouring_rows_that_exist(step, is_goal, seconds, setting):
-    rows = glimpse_rows(step, is_goal, seconds, setting)
+def test_observations_are_neighbouring_rows_that_exist(step, is_goal, seconds, setting):
+    rows = observation_rows(step, is_goal, seconds, setting)
     assert all(0 <= row < seconds for row in rows)
     assert sorted(set(rows)) == list(range(rows[0], rows[0] + min(3, seconds)))
     moment = max(math.ceil(step.end), 2) if is_goal else math.floor(step.start)
@@ -57,7 +57,7 @@ def test_glimpses_are_neighbouring_rows_that_exist(step, is_goal, seconds, setti
 
 @seeded
 @given(steps, st.integers(3, 60), observation_settings)
-def test_glimpses_follow_the_published_rules_case_by_case(step, seconds, setting):
+def test_observations_follow_the_published_rules_case_by_case(step, seconds, setting):
     start, end = math.floor(step.start), max(min(math.ceil(step.end), seconds - 1), 2)
     if start + 3 > seconds:
         start_rows = range(seconds - 3, seconds)
@@ -68,5 +68,5 @@ def test_glimpses_follow_the_published_rules_case_by_case(step, seconds, setting
     goal_rows = (
         range(end - 2, end + 1) if setting == "pdpp" or end >= seconds - 1 else range(end - 1, end + 2)
     )
-    assert glimpse_rows(step, False, seconds, setting) == tuple(start_rows)
-    assert glimpse_rows(step, True, seconds, setting) == tuple(goal_rows)
+    assert observation_rows(step, False, seconds, setting) == tuple(start_rows)
+    assert observation_rows(step, True, seconds, setting) == tuple(goal_rows)

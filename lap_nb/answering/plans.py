@@ -17,8 +17,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .inputs import Given, is_text, look, read_given
-from .loading import Adviser, open_adviser
+from .inputs import Inputs, is_text, look, read_inputs
+from .loading import LoadedModel, load_model
 from .verdicts import judge, judge_next
 from ..core.messages import LapError, without_maths
 from ..problem.asking import ask_between, ask_next
@@ -112,10 +112,10 @@ class Plans:
 Horizon = int | Literal["auto"] | None
 
 
-def _horizon(adviser: Adviser, asked: Horizon | str, shortest: int) -> int | None:
-    settings = adviser.method.settings
+def _horizon(loaded: LoadedModel, asked: Horizon | str, shortest: int) -> int | None:
+    settings = loaded.method.settings
     if asked is None:
-        is_auto = adviser.written or (settings.question == "length" and shortest > 1)
+        is_auto = loaded.written or (settings.question == "length" and shortest > 1)
         return None if is_auto else max(settings.horizon, shortest)
     if asked == "auto":
         return None
@@ -124,51 +124,51 @@ def _horizon(adviser: Adviser, asked: Horizon | str, shortest: int) -> int | Non
     return int(asked)
 
 # %% ../../nbs/lib/answering/02_plans.ipynb #0b5d394c
-def _bare(adviser: Adviser, recognised: Sequence[int], notes: list[str]) -> Plans:
+def _bare(loaded: LoadedModel, recognised: Sequence[int], notes: list[str]) -> Plans:
     """An answer that has no plan yet."""
     read = []
-    if len(adviser.written) > 1:
-        read = [f"Read {len(adviser.written)} tasks; `lap-nb check` lists their steps."]
-    elif adviser.written:
-        (written,) = adviser.written
+    if len(loaded.written) > 1:
+        read = [f"Read {len(loaded.written)} tasks; `lap-nb check` lists their steps."]
+    elif loaded.written:
+        (written,) = loaded.written
         read = ["; ".join([f"Read {len(written.steps)} steps", *written.notes]) + "."]
-    synthetic = bool(adviser.run and adviser.run.metrics["synthetic"])
-    return Plans([[] for _ in recognised], adviser.names(recognised), [], synthetic, notes=read + notes)
+    synthetic = bool(loaded.run and loaded.run.metrics["synthetic"])
+    return Plans([[] for _ in recognised], loaded.names(recognised), [], synthetic, notes=read + notes)
 
 
 def _with_plans(
-    answer: Plans, adviser: Adviser, prediction: Prediction, ranked: dict[tuple[int, ...], float], top: int
+    answer: Plans, loaded: LoadedModel, prediction: Prediction, ranked: dict[tuple[int, ...], float], top: int
 ) -> Plans:
     plans = [
-        RankedPlan(adviser.names(ids), list(ids), probability, adviser.method.effects_of(ids))
+        RankedPlan(loaded.names(ids), list(ids), probability, loaded.method.effects_of(ids))
         for ids, probability in list(ranked.items())[:top]
     ]
     tasks = {name: p for name, p in prediction.tasks[0].items() if p > 1e-9} if prediction.tasks else {}
     task = max(tasks, key=tasks.__getitem__, default=None)
-    graph = None if task is None else adviser.graph(task, plans[0].ids)
+    graph = None if task is None else loaded.graph(task, plans[0].ids)
     return replace(answer, plans=plans, task=task, tasks=tasks, graph=graph)
 
 # %% ../../nbs/lib/answering/02_plans.ipynb #73129853
-def _plan(adviser: Adviser, given: Given, horizon: int | None, task: str | None, top: int) -> Plans:
+def _plan(loaded: LoadedModel, given: Inputs, horizon: int | None, task: str | None, top: int) -> Plans:
     named = [-1 if action is None else action for action in given.named]
     if -1 in given.named:
-        answer = _bare(adviser, named, given.notes)
+        answer = _bare(loaded, named, given.notes)
         names = zip(given.named, answer.recognised, strict=True)
         return replace(answer, recognised=["not looked at" if n is None else name for n, name in names])
 
     def ask(length: Lengths, within: str | None, is_swapped: bool) -> Prediction:
         start, goal = reversed(given.clips) if is_swapped else given.clips
         tasks = None if within is None else [within]
-        return ask_between(adviser.method, start, goal, length, tasks, labels=(start + goal).names[None])
+        return ask_between(loaded.method, start, goal, length, tasks, labels=(start + goal).names[None])
 
-    verdict = judge(ask, adviser.tasks, named, horizon, task)
-    answer, prediction = _bare(adviser, verdict.steps, given.notes + verdict.notes), verdict.prediction
-    if captions := prediction.captions or adviser.method.captions_for(add(*given.clips)):
+    verdict = judge(ask, loaded.tasks, named, horizon, task)
+    answer, prediction = _bare(loaded, verdict.steps, given.notes + verdict.notes), verdict.prediction
+    if captions := prediction.captions or loaded.method.captions_for(add(*given.clips)):
         answer = replace(answer, captions=captions.texts)  # They may show why there is no plan.
     if not verdict.plans:
         return answer
     lengths = prediction.lengths[0] if prediction.lengths and horizon is None else {}
-    return replace(_with_plans(answer, adviser, prediction, verdict.plans, top), lengths=lengths)
+    return replace(_with_plans(answer, loaded, prediction, verdict.plans, top), lengths=lengths)
 
 # %% ../../nbs/lib/answering/02_plans.ipynb #bc1e583d
 def plan(
@@ -186,47 +186,47 @@ def plan(
 
     Each end is a clip, an image, a feature file, an array or "text:WORDS". `classes` are your own.
     """
-    adviser = open_adviser(run, top, device, classes)
-    method, steps = adviser.method, _horizon(adviser, horizon, shortest=2)
+    loaded = load_model(run, top, device, classes)
+    method, steps = loaded.method, _horizon(loaded, horizon, shortest=2)
     needs = {
         "named": is_text(start) or is_text(goal),
         "length": steps is None,
         "horizon": steps not in (None, method.settings.horizon),
         "task": task is not None,
     }
-    adviser.require(*(ability for ability, is_needed in needs.items() if is_needed))
-    task = adviser.find_task(task)
-    return _plan(adviser, read_given(adviser, [start, goal], 1, task), steps, task, top)
+    loaded.require(*(ability for ability, is_needed in needs.items() if is_needed))
+    task = loaded.find_task(task)
+    return _plan(loaded, read_inputs(loaded, [start, goal], 1, task), steps, task, top)
 
 # %% ../../nbs/lib/answering/02_plans.ipynb #14cfc079
-def _so_far(adviser: Adviser, sources: Sequence[Source], task: str | None) -> tuple[Given, bool]:
+def _so_far(loaded: LoadedModel, sources: Sequence[Source], task: str | None) -> tuple[Inputs, bool]:
     """What was given, and whether it has a clip for each step."""
     if not sources:
         raise LapError("so_far", "is empty", "Give a video of the work so far, or an item for each step.")
     if len(sources) > 1 or is_text(sources[0]):
-        return read_given(adviser, sources, None, task), True
-    clips = look(adviser, sources[0], whole=True)
-    if clips.spacing and adviser.run and adviser.run.metrics["version"] < 3:
+        return read_inputs(loaded, sources, None, task), True
+    clips = look(loaded, sources[0], whole=True)
+    if clips.spacing and loaded.run and loaded.run.metrics["version"] < 3:
         if len(clips) <= 3:  # As long as the observations that it was trained on.
-            return read_given(adviser, sources, None, task), True
+            return read_inputs(loaded, sources, None, task), True
         note = (
             "This run has not learned how long steps and pauses last. Train it again for a better timeline."
         )
-        return Given([clips], [None], [note]), False
-    return Given([clips], [None], []), not clips.spacing
+        return Inputs([clips], [None], [note]), False
+    return Inputs([clips], [None], []), not clips.spacing
 
 
-def _after(adviser: Adviser, prediction: Prediction, notes: list[str], top: int) -> Plans:
-    verdict = judge_next(prediction, adviser.tasks, [action.name for action in adviser.actions])
-    answer = _bare(adviser, verdict.steps, notes + verdict.notes)
+def _after(loaded: LoadedModel, prediction: Prediction, notes: list[str], top: int) -> Plans:
+    verdict = judge_next(prediction, loaded.tasks, [action.name for action in loaded.actions])
+    answer = _bare(loaded, verdict.steps, notes + verdict.notes)
     if not verdict.plans:
         return answer
     answer, finished = (
-        _with_plans(answer, adviser, prediction, verdict.plans, top),
+        _with_plans(answer, loaded, prediction, verdict.plans, top),
         next(iter(verdict.plans)) == (),
     )
     stretches = prediction.timelines[0] if prediction.timelines else []
-    timeline = [SeenStep(adviser.actions[s.action].name, s.start, s.end, s.probability) for s in stretches]
+    timeline = [SeenStep(loaded.actions[s.action].name, s.start, s.end, s.probability) for s in stretches]
     return replace(answer, finished=finished, timeline=timeline)
 
 
@@ -241,16 +241,16 @@ def next_steps(
     **classes: Any,
 ) -> Plans:
     """What seems done and the `top` ways on. `so_far` is one uncut recording, or an item a step."""
-    adviser = open_adviser(run, top, device, classes)
+    loaded = load_model(run, top, device, classes)
     sources = [so_far] if isinstance(so_far, str | Path | np.ndarray) else list(so_far)
-    adviser.require("next", *["named"] * any(map(is_text, sources)))
-    task = adviser.find_task(task)
-    to_the_end = max([32, *(max(len(t.steps), min(t.longest, 4 * LONGEST)) for t in adviser.tasks.values())])
-    steps = _horizon(adviser, horizon, shortest=1) or to_the_end
-    given, segmented = _so_far(adviser, sources, task)
+    loaded.require("next", *["named"] * any(map(is_text, sources)))
+    task = loaded.find_task(task)
+    to_the_end = max([32, *(max(len(t.steps), min(t.longest, 4 * LONGEST)) for t in loaded.tasks.values())])
+    steps = _horizon(loaded, horizon, shortest=1) or to_the_end
+    given, segmented = _so_far(loaded, sources, task)
     if -1 in given.named:
         done = [action for action in given.named if action is not None]
-        return replace(_bare(adviser, done, given.notes), is_next=True)
+        return replace(_bare(loaded, done, given.notes), is_next=True)
     tasks = None if task is None else [task]
-    prediction = ask_next(adviser.method, [reduce(add, given.clips)], steps, tasks, segmented=segmented)
-    return replace(_after(adviser, prediction, given.notes, top), is_next=True)
+    prediction = ask_next(loaded.method, [reduce(add, given.clips)], steps, tasks, segmented=segmented)
+    return replace(_after(loaded, prediction, given.notes, top), is_next=True)

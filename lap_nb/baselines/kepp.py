@@ -16,7 +16,7 @@ from .pdpp import PdppOptions
 from .state_method import check_vocabulary
 from ..core.device import generator
 from ..lap.controls import Inputs
-from ..lap.paper import lap_swaps
+from ..lap.paper import lap_deviations
 from ..lap.planner.denoiser import SamplerOptions, Sampling
 from ..lap.planner.trained import fit_diffusion, load_diffusion
 from ..lap.variants import LapVisual, VisualControls, visual_pairs
@@ -67,9 +67,9 @@ class Kepp(LapVisual):
         super().check_data(data)
         check_vocabulary(data)
 
-    def departures(self, dataset: Dataset) -> list[str]:
+    def deviations(self, dataset: Dataset) -> list[str]:
         return [
-            *lap_swaps(self, dataset, PdppOptions),
+            *lap_deviations(self, dataset, PdppOptions),
             "advice: random codes beside the features, not one-hot rows",
             "advice: from the graph alone, where the released planner can also take an LLM's plans",
             "checkpoint: the last, instead of the best on the test split",

@@ -17,7 +17,7 @@ from torch.nn import functional
 from ..core.device import CPU, Hardware, seeded
 from ..core.training import Schedule, rows_of, train
 from ..core.weights import load_weights
-from ..lap.paper import lap_swaps
+from ..lap.paper import lap_deviations
 from ..lap.planner.conditions import Standardiser
 from ..lap.planner.denoiser import PlannerOptions
 from ..lap.planner.trained import fit_diffusion
@@ -98,9 +98,9 @@ class Pdpp(LapVisual):
 
     Options = PdppOptions
 
-    def departures(self, dataset: Dataset) -> list[str]:
+    def deviations(self, dataset: Dataset) -> list[str]:
         return [
-            *lap_swaps(self, dataset, PdppOptions, observation="pdpp"),
+            *lap_deviations(self, dataset, PdppOptions, observation="pdpp"),
             "task classifier: our own MLP and schedule",
             "checkpoint: the last, instead of the best on the test split",
         ]

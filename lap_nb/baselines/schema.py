@@ -31,7 +31,7 @@ WIDTH = 128
 
 
 class StateEncoder(nn.Module):
-    """Puts glimpses of `features` numbers beside a `bank` (actions, 2, sentences, text width)."""
+    """Puts observations of `features` numbers beside a `bank` (actions, 2, sentences, text width)."""
 
     bank: Tensor
 
@@ -192,15 +192,15 @@ class SchemaMethod(StateMethod):
             )
         super().check_data(data)
 
-    def departures(self, dataset: Dataset) -> list[str]:
-        swaps = [
-            *super().departures(dataset),
+    def deviations(self, dataset: Dataset) -> list[str]:
+        deviations = [
+            *super().deviations(dataset),
             "observation: its rows end to end, where cross-validation prefers that to their mean",
             "layers: learned positions, a softmax over the task's logits, and a head 256 wide",
         ]
         if self.settings.preset != "paper":
-            swaps.append("memory: the mean of each three sentences, instead of all")
-        return swaps
+            deviations.append("memory: the mean of each three sentences, instead of all")
+        return deviations
 
     def fit(self, data: TrainingData) -> None:
         _, rows, width = data.steps()[0].features.shape

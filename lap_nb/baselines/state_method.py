@@ -123,7 +123,7 @@ def state_schedule(
     return run_schedule(recipe, settings, steps=steps)
 
 # %% ../../nbs/5_baselines/details/00_state_method.ipynb #c652bcfd
-def _departures(method: Method, dataset: Dataset) -> list[str]:
+def _deviations(method: Method, dataset: Dataset) -> list[str]:
     swaps = [
         f"states: our own sentences under {method.options.text_encoder}, instead of the authors' own",
         "features: standardised",
@@ -168,8 +168,8 @@ class StateMethod(Method):
             return []
         return ["The data has no state graphs, so each action's description stood in for its two states."]
 
-    def departures(self, dataset: Dataset) -> list[str]:
-        return _departures(self, dataset)
+    def deviations(self, dataset: Dataset) -> list[str]:
+        return _deviations(self, dataset)
 
     def fit(self, data: TrainingData) -> None:
         def examples(part: TrainingData) -> tuple[Tensor, Tensor, Tensor]:

@@ -42,7 +42,7 @@ def marginals(emissions: Tensor, chances: Tensor) -> Tensor:
 
 # %% ../../nbs/5_baselines/05_viterbiplannet.ipynb #68be2c83
 class ViterbiPlanNet(StateNetwork):
-    """Emissions from two glimpses, trained through the transitions."""
+    """Emissions from two observations, trained through the transitions."""
 
     def __init__(self, bank: Tensor, features: int, tasks: int, horizon: int, hidden: int = 1024) -> None:
         super().__init__(bank, features)
@@ -94,8 +94,8 @@ class ViterbiPlanNetMethod(StateMethod):
     Options = ViterbiPlanNetOptions
     network_class = ViterbiPlanNet
 
-    def departures(self, dataset: Dataset) -> list[str]:
-        return [*super().departures(dataset), "Viterbi layer: computed as forward-backward marginals"]
+    def deviations(self, dataset: Dataset) -> list[str]:
+        return [*super().deviations(dataset), "Viterbi layer: computed as forward-backward marginals"]
 
     def pairs(self, starts: Clips, goals: Clips) -> Tensor:
         return visual_pairs(starts, goals)

@@ -30,7 +30,7 @@ from ..core.parameters import as_names
 from ..problem.questions import scored_videos, windows_of
 from ..problem.scoring import bootstrap_interval
 from ..reports.cost import count_parameters, time_planning
-from ..reports.lineup import FLAG
+from ..reports.layout import FLAG
 from ..reports.main_table import run_caveats
 from ..reports.pools import Pool
 from ..reports.quoted import PAPER, QUOTED, quoted_table

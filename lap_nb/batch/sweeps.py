@@ -26,7 +26,7 @@ from ..problem.parts import used_options
 from ..problem.scoring import LABELS
 from ..problem.settings import CommonSettings
 from ..problem.training_data import data_fingerprint
-from ..reports.lineup import FLAG
+from ..reports.layout import FLAG
 from ..reports.pools import Pool
 from ..reports.tables import Estimate, Table, as_csv
 from ..runs.catalogue import Settings, choose_classes, options_of, own_classes, portable, uses_labels

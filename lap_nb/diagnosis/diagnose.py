@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from ..core.files import check_output, check_replaceable
 from .outcomes import OUTCOMES, Groups, by_frequency, by_task, confusions, count_outcomes
 from .windows import choose_windows, draw_windows, windows_frame
-from ..reports.lineup import line_up
+from ..reports.layout import line_up
 from ..reports.main_table import readable_runs, run_caveats
 from ..reports.tables import Table
 from lap_nb.reports.theme import (

@@ -16,13 +16,13 @@ from pydantic import ValidationError
 from ..core.messages import LapError
 from ..datasets.registry import DATASETS, reopen_dataset
 from ..problem.dataset import Dataset, Video
-from ..problem.observations import Glimpse
+from ..problem.observations import Observation
 from ..problem.scoring import window_record
 from ..problem.windows import Window, make_windows
 from ..runs.catalogue import Settings
 from ..runs.presets import upgraded_settings
 from ..runs.run_folder import Run
-from ..video.encoding import glimpse_reader, whole_seconds
+from ..video.encoding import observation_reader, whole_seconds
 
 # %% ../../nbs/lib/explorer/00_footage.ipynb #c8cac009
 def local_settings(run: Run, data: str | Path | None = None) -> Settings:
@@ -73,19 +73,21 @@ class Footage:
             f"video {record['video']}", cause, "Give the run's own data with explore(..., data=FOLDER)."
         )
 
-    def _glimpse(self, video: Video, step: int, is_goal: bool, count: int) -> NDArray[np.uint8]:
+    def _observation(self, video: Video, step: int, is_goal: bool, count: int) -> NDArray[np.uint8]:
         if (path := video.video_file) is None:
             raise LapError(f"video {video.name}", "has no video file", "Frames need a videos/ folder.")
-        seconds = Glimpse(video, step, is_goal).seconds(whole_seconds(path), self.settings.observation)
-        return glimpse_reader(path, "", seconds)(count)
+        seconds = Observation(video, step, is_goal).seconds(whole_seconds(path), self.settings.observation)
+        return observation_reader(path, "", seconds)(count)
 
     def frames(self, index: int, count: int = 3) -> list[NDArray[np.uint8]]:
         """The start's and the goal's frames, each of shape (count, height, width, 3)."""
         window = self.window(index)
-        start = self._glimpse(window.video, window.steps[0], False, count)
-        return [start, self._glimpse(window.video, window.steps[-1], True, count)]
+        start = self._observation(window.video, window.steps[0], False, count)
+        return [start, self._observation(window.video, window.steps[-1], True, count)]
 
     def so_far(self, index: int, most: int = 3) -> list[NDArray[np.uint8]]:
         """A frame of each of the last `most` steps before the window."""
         window = self.window(index)
-        return [self._glimpse(window.video, step, False, 1)[0] for step in range(window.first_step)[-most:]]
+        return [
+            self._observation(window.video, step, False, 1)[0] for step in range(window.first_step)[-most:]
+        ]

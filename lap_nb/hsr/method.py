@@ -82,7 +82,7 @@ def state_bank(data: TrainingData, graphs: Sequence[StateGraph]) -> dict[str, Te
     )
 
 # %% ../../nbs/3_hsr/details/02_method.ipynb #396d735e
-_DEPARTURES = (
+_DEVIATIONS = (
     "fusion: a softmax gate of ours, as the supplement gives no formula",
     "Eq. 4: the queries' output against the states' output, as the printed sides both see the video",
     "Eq. 5: all pairs among 8 windows of each shard instead of the whole batch; means instead of sums",
@@ -90,18 +90,18 @@ _DEPARTURES = (
 )
 
 
-def _departures(dataset: Dataset, settings: CommonSettings, options: HsrOptions) -> list[str]:
-    """Only the supplement was available, so these are the departures that it lets us see."""
-    swaps = [*_DEPARTURES, f"text_encoder: {options.text_encoder}, as the supplement names none"]
+def _deviations(dataset: Dataset, settings: CommonSettings, options: HsrOptions) -> list[str]:
+    """Only the supplement was available, so these are the deviations that it lets us see."""
+    deviations = [*_DEVIATIONS, f"text_encoder: {options.text_encoder}, as the supplement names none"]
     if not options.graphs:
-        swaps.append("graphs: model-written and unreviewed instead of GPT-4's, corrected by hand")
+        deviations.append("graphs: model-written and unreviewed instead of GPT-4's, corrected by hand")
     if dataset.name == "crosstask" and settings.vocabulary != 133:
-        swaps.append(f"vocabulary: {settings.vocabulary} instead of 133")
+        deviations.append(f"vocabulary: {settings.vocabulary} instead of 133")
     paper = {"graph_corruption": 0, "hsr_states": "graph", "hsr_qa": True, "hsr_mask_same_plan": False}
-    swaps += [
+    deviations += [
         f"{name}: {ours} instead of {paper[name]}" for name, ours in options if paper.get(name, ours) != ours
     ]
-    return swaps + ["hsr_alignment_weight: 0, which removes Eqs. 4 and 5"] * (
+    return deviations + ["hsr_alignment_weight: 0, which removes Eqs. 4 and 5"] * (
         options.hsr_alignment_weight == 0
     )
 
@@ -119,8 +119,8 @@ class HsrMethod(Method):
     def check_data(self, data: TrainingData) -> None:
         run_graphs(data.dataset, self.settings)
 
-    def departures(self, dataset: Dataset) -> list[str]:
-        return _departures(dataset, self.settings, self.options)
+    def deviations(self, dataset: Dataset) -> list[str]:
+        return _deviations(dataset, self.settings, self.options)
 
     def effects_of(self, plan: Sequence[int]) -> list[str]:
         return [self.state_changes[action] for action in plan]

@@ -20,7 +20,7 @@ from .captioner.base import Captioner, checked_captions
 from .controls import LapControls
 from .matcher.matchers import Matcher, matches_captions
 from .matcher.matching import Matches, match_captions, recognise, recognise_with_labels
-from .paper import lap_swaps
+from .paper import lap_deviations
 from ..problem.composed import Composed, SearchOptions, apply_threshold, caption_seeds, plan_decided
 from ..problem.dataset import Dataset
 from ..problem.descriptions import namesakes
@@ -110,8 +110,8 @@ class Lap(Composed):
     Options = LapOptions
     Controls = LapControls
 
-    def departures(self, dataset: Dataset) -> list[str]:
-        return lap_swaps(self, dataset)
+    def deviations(self, dataset: Dataset) -> list[str]:
+        return lap_deviations(self, dataset)
 
 # %% ../../nbs/2_lap/07_method.ipynb #530f4a9c
 class LapReference(Lap):

@@ -21,7 +21,7 @@ from ..core.discriminant import Discriminant
 from ..core.messages import LapError
 from .controls import CaptionControls, DiffusionControls, Inputs
 from .method import CaptionRecogniser, Lap, LapOptions
-from .paper import lap_swaps
+from .paper import lap_deviations
 from .planner.denoiser import PlannerOptions, Sampling
 from .planner.trained import check_diffusion, fit_diffusion, load_diffusion
 from ..problem.asking import Case
@@ -128,8 +128,11 @@ class LapText(Method):
     def reads_features(cls, settings: CommonSettings) -> bool:
         return CaptionRecogniser.reads_features(settings)
 
-    def departures(self, dataset: Dataset) -> list[str]:
-        return [*lap_swaps(self, dataset), "least nll: a mean over the tokens, where the paper does not say"]
+    def deviations(self, dataset: Dataset) -> list[str]:
+        return [
+            *lap_deviations(self, dataset),
+            "least nll: a mean over the tokens, where the paper does not say",
+        ]
 
     def embed(self, captions: Captions) -> Tensor:
         """The conditions (windows, 2, width), from the captions of all the starts and then all the goals."""
@@ -183,8 +186,8 @@ class LapVisual(Method):
     def check_data(self, data: TrainingData) -> None:
         check_diffusion(self.settings)
 
-    def departures(self, dataset: Dataset) -> list[str]:
-        return lap_swaps(self, dataset)
+    def deviations(self, dataset: Dataset) -> list[str]:
+        return lap_deviations(self, dataset)
 
     def fit(self, data: TrainingData) -> None:
         self.diffusion = fit_diffusion(data, lambda part: visual_pairs(*part.ends()), visual=True)

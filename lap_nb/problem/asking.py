@@ -18,7 +18,7 @@ from torch import Tensor
 from ..core.device import seeded
 from ..core.memory import memory_advice
 from .disturbances import show_ends
-from .observations import Glimpse, Observer
+from .observations import Observation, Observer
 from .prediction import Captions, Prediction, Proposals, as_prediction, keeping_ends
 from .questions import LENGTHS, make_questions, shows_truth
 from .settings import CommonSettings
@@ -135,7 +135,7 @@ def observe_so_far(observer: Observer, windows: Sequence[Window], history: str) 
         return [recordings[window.video.name].until(_cut(window)) for window in windows]
     shown = {name: max(w.first_step for w in windows if w.video.name == name) for name in videos}
     clips = observer.observe(
-        [Glimpse(videos[name], step, False) for name in videos for step in range(shown[name])]
+        [Observation(videos[name], step, False) for name in videos for step in range(shown[name])]
     )
     firsts = dict(zip(shown, accumulate(shown.values(), initial=0), strict=False))
     return [clips[firsts[w.video.name] : firsts[w.video.name] + w.first_step] for w in windows]

@@ -18,7 +18,7 @@ from ..core.device import generator
 from ..core.fingerprints import fingerprint
 from ..core.messages import LapError
 from .dataset import Dataset
-from .observations import Glimpse, Observer
+from .observations import Observation, Observer
 from .questions import shows_truth
 from .settings import CommonSettings
 from .windows import Window
@@ -38,11 +38,11 @@ def check_disturbances(settings: CommonSettings, dataset: Dataset, *, reads_feat
             raise LapError(f"setting {name!r}", f"would do nothing, as {reason}", "Use wrong_ends.")
 
 # %% ../../nbs/1_problem/details/22_disturbances.ipynb #440ad3d7
-def _action(end: Glimpse) -> int:
+def _action(end: Observation) -> int:
     return end.video.steps[end.step].action
 
 
-def _with_wrong_ends(ends: Sequence[Glimpse], share: float) -> list[Glimpse]:
+def _with_wrong_ends(ends: Sequence[Observation], share: float) -> list[Observation]:
     keys = [fingerprint(end.video.name, end.step, end.is_goal, number) for number, end in enumerate(ends)]
     if len({*map(_action, ends)}) < 2:
         raise LapError("setting 'wrong_ends'", "needs windows whose ends differ", "Score more videos.")
@@ -65,8 +65,8 @@ def show_ends(
     observer: Observer, windows: Sequence[Window], settings: CommonSettings
 ) -> tuple[Clips, Clips, Tensor]:
     """Each window's start and goal as they are shown, with the actions (windows, 2) that they are of."""
-    starts = [Glimpse(window.video, window.steps[0], False, settings.test_shift) for window in windows]
-    goals = [Glimpse(window.video, window.steps[-1], True, -settings.test_shift) for window in windows]
+    starts = [Observation(window.video, window.steps[0], False, settings.test_shift) for window in windows]
+    goals = [Observation(window.video, window.steps[-1], True, -settings.test_shift) for window in windows]
     if settings.wrong_ends:
         starts, goals = (_with_wrong_ends(ends, settings.wrong_ends) for ends in (starts, goals))
     clips = observer.observe(starts + goals)

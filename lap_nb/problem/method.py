@@ -53,7 +53,7 @@ class Method(Part):
         """Its `answers`, under these settings."""
         return cls.answers
 
-    def departures(self, dataset: Dataset) -> list[str]:
+    def deviations(self, dataset: Dataset) -> list[str]:
         """How this run differs from the method's paper."""
         return []
 

@@ -16,7 +16,7 @@ from scipy.cluster.vq import kmeans2
 from torch import Tensor
 from torch.nn import functional
 
-from .observations import Glimpse
+from .observations import Observation
 from .parts import cached_tensors
 from .questions import shows_truth
 from .training_data import TrainingData
@@ -47,7 +47,7 @@ def _from_features(data: TrainingData) -> Iterator[tuple[Tensor, Tensor, Tensor]
 def _from_frames(data: TrainingData) -> Labelled:
     videos, ends = data.dataset.split("train"), data.step_ends()
     pauses = [
-        Glimpse(video, place, False, shift=-3)
+        Observation(video, place, False, shift=-3)
         for video in videos
         for place, (earlier, step) in enumerate(pairwise(video.steps), 1)
         if step.start - earlier.end >= 4

@@ -118,7 +118,9 @@ class _Data(Options):
     short_videos: Literal["pad", "drop"] = Field(
         "pad", description="What to do with videos of under T steps."
     )
-    observation: Literal["kepp", "pdpp"] = Field("kepp", description="Which three seconds a glimpse covers.")
+    observation: Literal["kepp", "pdpp"] = Field(
+        "kepp", description="Which three seconds an observation covers."
+    )
     per_second: bool = Field(False, description="Use CaptainCook4D's per-second features.")
     features: File = Field(None, description="A folder of feature files, if not the usual one.")
     media: Literal["auto", "features", "videos"] = Field(

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FAR_BEHIND', 'FAR_IF_COSTLY', 'MOST_TASKS', 'MOST_STARTS', 'Contrast', 'NO_PLAN', 'MOST_WRITTEN_STEPS', 'fit_weights',
-           'fit_caution', 'TaskTables', 'TableSearch', 'after_uncut', 'with_planned_ends']
+           'fit_calibration_exponent', 'TaskTables', 'TableSearch', 'after_uncut', 'with_planned_ends']
 
 # %% ../../nbs/1_problem/details/12_table_search.ipynb #c9d8dfb3
 import math
@@ -122,7 +122,7 @@ def fit_weights(
     return torch.from_numpy(minimize(loss, np.zeros(2), bounds=[(-12, 12)] * 2, tol=1e-6).x).exp().float()
 
 # %% ../../nbs/1_problem/details/12_table_search.ipynb #2c8a37ab
-def fit_caution(probabilities: Tensor, is_right: Tensor) -> float:
+def fit_calibration_exponent(probabilities: Tensor, is_right: Tensor) -> float:
     """The power of `probabilities` that best predicts `is_right`."""
 
     def loss(power: float) -> float:
@@ -207,7 +207,9 @@ class TaskTables:
         else:
             best = plan().proposals
             is_right = (best.plans[:, 0] == truths).all(1)
-            self.calibration["caution"] = torch.tensor(fit_caution(best.probabilities[:, 0], is_right))
+            self.calibration["caution"] = torch.tensor(
+                fit_calibration_exponent(best.probabilities[:, 0], is_right)
+            )
 
 # %% ../../nbs/1_problem/details/12_table_search.ipynb #2936ab1f
 def _add_table(

@@ -159,8 +159,8 @@ class Tally:
             for row, shares, n in rows
         ]
 
-    def prediction(self, elsewhere: float, horizon: int, caution: float) -> Prediction:
-        """The answer. `elsewhere` is a log-weight that no plan has, and `caution` a power."""
+    def prediction(self, elsewhere: float, horizon: int, exponent: float) -> Prediction:
+        """The answer. `elsewhere` is a log-weight that no plan has, and `exponent` a power."""
         explained = torch.stack([self.nothing, *self.lengths.values()]).logsumexp(0)
         total = explained.logaddexp(torch.tensor(elsewhere))
         found: list[tuple[float, int, list[int]]] = []
@@ -173,6 +173,6 @@ class Tally:
         for share, query, plan in sorted(found, key=lambda entry: -entry[0]):
             candidates[query][tuple(step for step in plan if step != END)] += math.exp(share)
         proposals = rank_plans([plans or {(-1,) * horizon: 0.0} for plans in candidates], self.keep, horizon)
-        proposals.probabilities.pow_(caution)
+        proposals.probabilities.pow_(exponent)
         lengths, tasks = self._shares(self.lengths, total), self._shares(self.tasks, total)
         return Prediction(proposals, lengths=lengths, tasks=tasks, log_odds=(explained - elsewhere).tolist())

@@ -23,7 +23,7 @@ from ..core.fingerprints import fingerprint
 from ..core.messages import LapError, progress
 from .dataset import Dataset, Hand, Split, Video, Written, deal
 from .descriptions import describe_actions
-from .observations import Glimpse, Observer
+from .observations import Observation, Observer
 from .questions import shows_truth, training_videos, unseen_tasks, windows_of
 from .settings import FRAME_SETTINGS, CommonSettings
 from .windows import Window, make_windows
@@ -32,14 +32,16 @@ from ..video.frame_cache import content_key
 
 # %% ../../nbs/1_problem/details/04_training_data.ipynb #c3e52a4e
 class _Labels(Observer):
-    def observe(self, glimpses: Sequence[Glimpse]) -> Clips:
-        is_goal = torch.tensor([glimpse.is_goal for glimpse in glimpses], dtype=torch.bool)
-        actions = torch.tensor([glimpse.video.steps[glimpse.step].action for glimpse in glimpses])
-        return Clips(torch.zeros(len(glimpses), 0, 0), is_goal, named=actions)
+    def observe(self, observations: Sequence[Observation]) -> Clips:
+        is_goal = torch.tensor([observation.is_goal for observation in observations], dtype=torch.bool)
+        actions = torch.tensor(
+            [observation.video.steps[observation.step].action for observation in observations]
+        )
+        return Clips(torch.zeros(len(observations), 0, 0), is_goal, named=actions)
 
 
 def make_observer(settings: CommonSettings, hardware: Hardware, *, encode: bool = True) -> Observer:
-    """How `settings` turn glimpses into clips; without `encode`, into frames alone."""
+    """How `settings` turn observations into clips; without `encode`, into frames alone."""
     options = settings.model_dump(include=FRAME_SETTINGS)
     kind = _Labels if shows_truth(settings) else Observer
     return kind(open_cache(settings.cache), hardware, settings.observation, encode=encode, **options)
@@ -47,8 +49,10 @@ def make_observer(settings: CommonSettings, hardware: Hardware, *, encode: bool 
 
 def observe_ends(observer: Observer, windows: Sequence[Window]) -> tuple[Clips, Clips]:
     """The start and the goal of each window, and nothing between them."""
-    starts = [Glimpse(window.video, window.steps[0], False) for window in windows]
-    clips = observer.observe(starts + [Glimpse(window.video, window.steps[-1], True) for window in windows])
+    starts = [Observation(window.video, window.steps[0], False) for window in windows]
+    clips = observer.observe(
+        starts + [Observation(window.video, window.steps[-1], True) for window in windows]
+    )
     return clips[: len(windows)], clips[len(windows) :]
 
 # %% ../../nbs/1_problem/details/04_training_data.ipynb #7450429a
@@ -94,10 +98,10 @@ def unsplit_fingerprint(dataset: Dataset, settings: CommonSettings) -> str:
     return data_fingerprint(replace(dataset, videos=tuple(videos)), settings)
 
 # %% ../../nbs/1_problem/details/04_training_data.ipynb #1d06cba7
-def _step_ends(video: Video, observer: Observer) -> list[Glimpse]:
+def _step_ends(video: Video, observer: Observer) -> list[Observation]:
     is_one_vector = video.step_features is not None and observer.encode
     sides = (False,) if is_one_vector else (False, True)
-    return [Glimpse(video, step, is_goal) for step in range(len(video.steps)) for is_goal in sides]
+    return [Observation(video, step, is_goal) for step in range(len(video.steps)) for is_goal in sides]
 
 # %% ../../nbs/1_problem/details/04_training_data.ipynb #a4937b22
 def _without_test_labels(dataset: Dataset) -> Dataset:
@@ -181,15 +185,17 @@ class _Labelled:
         """Each window's start and goal clips."""
         return observe_ends(self.observer, self.windows(split))
 
-    def step_ends(self) -> list[Glimpse]:
+    def step_ends(self) -> list[Observation]:
         """Where each clip of `steps` comes from."""
         return [end for video in self.dataset.split("train") for end in _step_ends(video, self.observer)]
 
     def steps(self) -> tuple[Clips, Tensor]:
         """The start and end of every training step, with their actions. No horizon is involved."""
-        glimpses = self.step_ends()
-        actions = torch.tensor([glimpse.video.steps[glimpse.step].action for glimpse in glimpses])
-        return self.observer.observe(glimpses), actions
+        observations = self.step_ends()
+        actions = torch.tensor(
+            [observation.video.steps[observation.step].action for observation in observations]
+        )
+        return self.observer.observe(observations), actions
 
     def sequences(self) -> dict[str, list[list[int]]]:
         """For each task, the action ids of each of its training videos."""

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from ..problem.scoring import LABELS, bootstrap_interval
-from .lineup import FLAG
+from .layout import FLAG
 from .pools import Pool
 from .tables import Estimate
 from lap_nb.reports.theme import (

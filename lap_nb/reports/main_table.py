@@ -24,7 +24,7 @@ from ..core.parameters import as_names
 from ..core.words import name_key
 from ..problem.scoring import PDPP_METRICS
 from .comparing import DIFFERENCE, comparison_plot
-from .lineup import ASKED, FLAG, line_up
+from .layout import ASKED, FLAG, line_up
 from .pools import COVERAGES, FEWEST_VIDEOS, FIGURE_LABELS, LOWER_IS_BETTER, Pool, fold_of
 from .quoted import Quote, read_quotes
 from .tables import Estimate, Table, as_csv

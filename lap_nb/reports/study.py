@@ -31,7 +31,7 @@ from ..lap.matcher.matching import match_captions
 from ..problem.descriptions import describe_actions
 from ..problem.graphs import GraphOptions, graphs_file
 from ..problem.method import Method
-from ..problem.observations import Glimpse
+from ..problem.observations import Observation
 from ..problem.parts import used_options
 from ..problem.questions import abilities_needed, scored_videos, shows_truth, windows_of
 from ..problem.scoring import summarise
@@ -283,14 +283,14 @@ class Study(_Methods):
         return PooledRun([self._evaluated(fold, settings, asked) for fold in self._runs[settings].folds])
 
 # %% ../../nbs/lib/reports/06_study.ipynb #aa8262f5
-def distinct_ends(windows: Sequence[Window]) -> dict[int, Glimpse]:
+def distinct_ends(windows: Sequence[Window]) -> dict[int, Observation]:
     """Each different clip, by the number of the first end that shows it."""
-    first: dict[tuple[str, int, bool], tuple[int, Glimpse]] = {}
+    first: dict[tuple[str, int, bool], tuple[int, Observation]] = {}
     for number, window in enumerate(windows):
         video = window.video
         for is_goal, step in ((False, window.steps[0]), (True, window.steps[-1])):
             key = (video.name, step, is_goal and video.step_features is None)
-            first.setdefault(key, (2 * number + is_goal, Glimpse(video, step, is_goal)))
+            first.setdefault(key, (2 * number + is_goal, Observation(video, step, is_goal)))
     return dict(first.values())
 
 # %% ../../nbs/lib/reports/06_study.ipynb #1a58981d

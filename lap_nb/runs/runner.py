@@ -98,11 +98,11 @@ def check_tasks(is_known: Callable[[str], bool], windows: Sequence[Window], sett
             raise LapError(f"task {task!r}", cause, remedy)
 
 # %% ../../nbs/lib/runs/04_runner.ipynb #db23c763
-def _announce(settings: Settings, dataset: Dataset, swaps: list[str]) -> None:
+def _announce(settings: Settings, dataset: Dataset, deviations: list[str]) -> None:
     say(f"{settings.method} on {dataset!r}")
-    if swaps and settings.preset == "paper":
-        say("This is not the paper's exact configuration:\n  " + "\n  ".join(swaps))
-    elif swaps:
+    if deviations and settings.preset == "paper":
+        say("This is not the paper's exact configuration:\n  " + "\n  ".join(deviations))
+    elif deviations:
         say(f"The {settings.preset} preset departs from the paper's configuration; metrics.json lists how.")
 
 
@@ -190,10 +190,10 @@ def _experiment(
     method: Method, settings: Settings, dataset: Dataset, out: Path, identity: dict[str, Any]
 ) -> None:
     windows = windows_of(scored_videos(dataset, settings), settings, settings.evaluate_on)
-    data, swaps = prepare(method, dataset, settings), method.departures(dataset)
+    data, deviations = prepare(method, dataset, settings), method.deviations(dataset)
     trained = [*data.sequences(), *data.unseen_tasks]
     check_tasks(lambda task: task in trained or task in data.written_steps(), windows, settings)
-    _announce(settings, dataset, swaps)
+    _announce(settings, dataset, deviations)
     if current_team().leads:
         data = replace(data, curves=live_curves(out))
         live_curves(out).begin()
@@ -211,7 +211,7 @@ def _experiment(
     records, metrics = score_answers(method, prediction, shape, windows, dataset, settings)
     metrics |= identity | {
         "blind_sr": blind_success(data, windows),
-        "swaps": swaps,
+        "swaps": deviations,
         "commits": hub_commits(settings, dataset),
         "seconds": seconds,
         "has_model": bool(model),

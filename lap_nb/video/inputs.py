@@ -39,7 +39,7 @@ def seconds_from(first: int, length: int) -> Seconds:
 
 
 def input_seconds(length: int, is_goal: bool) -> Seconds:
-    """The glimpse of an unannotated clip that lasts `length` seconds."""
+    """The observation of an unannotated clip that lasts `length` seconds."""
     return seconds_from(length if is_goal else 0, length)
 
 # %% ../../nbs/lib/video/06_inputs.ipynb #dabd5ecd
@@ -109,7 +109,7 @@ def read_input_features(path: Path) -> NDArray[np.float32]:
 def fit_features(
     array: NDArray[np.generic], is_goal: bool, rows: int, width: int, source: object
 ) -> NDArray[np.float32]:
-    """The glimpse (rows, width) that `array` holds; `source` names it in messages."""
+    """The observation (rows, width) that `array` holds; `source` names it in messages."""
     remedy = f"Give features like those the run was trained on: an array of shape (seconds, {width})."
     if array.ndim == 1 and array.size in (width, rows * width):
         array = array.reshape(-1, width)
@@ -140,7 +140,7 @@ class InputReader:
     spacing: int = 0  # If not 0, the whole is read: every row, or a frame every so many seconds.
 
     def read(self, source: Source) -> Clips:
-        """The glimpse, or the glimpses, that `source` holds."""
+        """The observation, or the observations, that `source` holds."""
         if isinstance(source, np.ndarray):
             return self._from_features(source, "the goal array" if self.is_goal else "the start array")
         path = Path(source).expanduser()

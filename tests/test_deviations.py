@@ -42,7 +42,7 @@ FILMED = SimpleNamespace(videos=[SimpleNamespace(feature_file=None, step_feature
 
 
 def swaps(settings):
-    return method_of(settings)(settings, CPU).departures(FILMED)
+    return method_of(settings)(settings, CPU).deviations(FILMED)
 
 
 def another(settings, name):
