@@ -195,6 +195,37 @@ def test_one_procedure_run_is_asked_every_question(run_of):
     assert "as saved" in page(explorer, "plans") and "lap-error" not in page(explorer)
 
 
+def test_plans_are_marked_only_where_there_is_a_truth(run_of):
+    run = run_of("procedure")
+    explorer = lap_nb.explore(run)
+    explorer.window.value = 1
+    explorer.goal.value, explorer.horizon.value = run.predictions[1]["truth"][1], 2
+    shown = page(explorer, "plans")
+    assert "not marked" in shown and not any(word in shown for word in ("✓", "✗", "Truth", "Before"))
+    explorer.question.value = "next"
+    for steps in (1, 2):
+        explorer.horizon.value = steps
+        assert list(shown_plan(explorer)) == run.predictions[1]["truth"][:steps]
+        best = page(explorer, "plans").split("<tr>")[3]
+        assert best.count("✓") == steps and "no longer right" not in page(explorer)
+
+
+def test_a_run_that_cannot_answer_says_so_and_keeps_the_question(run_of):
+    explorer = lap_nb.explore(run_of("procedure"), run_of("lap"), run_of("procedure", question="length"))
+    explorer.window.value, explorer.question.value, explorer.horizon.value = 1, "next", 2
+    answer = page(explorer, "plans")
+    explorer.run.index = 1
+    assert "lap: cannot say what comes next" in page(explorer, "plans")
+    explorer.run.index = 0
+    assert (explorer.question.value, explorer.horizon.value, page(explorer, "plans")) == ("next", 2, answer)
+    explorer.run.index, explorer.question.value = 1, "ends"
+    assert "plans only the 3 steps" in page(explorer, "plans")
+    explorer.reset.click()
+    for index, steps in ((2, "auto"), (1, 3)):  # What nobody chose follows the run.
+        explorer.run.index = index
+        assert explorer.horizon.value == steps and "as saved" in page(explorer, "plans")
+
+
 @pytest.mark.parametrize("settings", [{"question": "length"}, {"question": "next"}, {"give_task": True}])
 def test_a_run_of_a_wider_question_is_asked_again_as_it_was_scored(run_of, settings):
     run = run_of("procedure", short_videos="drop", **settings)  # Only scoring pads a plan.

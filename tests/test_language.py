@@ -125,74 +125,90 @@ def test_review_never_writes_into_the_package(tmp_path):
             GraphReview(TIRE, out)
 
 
-def test_two_reviewers_of_one_box_both_keep_their_words(tmp_path):
-    out = tmp_path / "graphs.json"
-    first, second = GraphReview(TIRE, out), GraphReview(TIRE, out)
-    first.boxes["answer"].value, second.boxes["answer"].value = "Mine.", "Theirs."
-    first.save()
-    second.save(approve=True)
-    assert "Not saved" in second.status.value and "Mine." in second.status.value
-    assert (load_graphs(TIRE, out)[0].answer, second.boxes["answer"].value) == ("Mine.", "Theirs.")
-    second.save(approve=True)
-    entry = match_entries(TIRE.actions, GRAPHS.read(out))[0]
+class Tab:
+    """A browser tab, as the kernel sees it. It shows no answer while `is_waiting` for a busy kernel."""
+
+    def __init__(self, review):
+        self.review, self.is_waiting, self.action, self.form = review, False, 0, {}
+        self.send("open")
+
+    def send(self, request, **typed):
+        self.form = self.form | typed
+        answer = self.review.answer(str(id(self)), 0, request, self.action, self.form)
+        if not self.is_waiting:
+            self.action, self.form, self.disabled = answer["action"], answer["form"], answer["disabled"]
+            self.panels = answer["panels"]
+        return answer["panels"]["status"]
+
+
+@pytest.fixture(params=["one kernel", "two kernels"])
+def tabs(request, tmp_path):
+    reviews = [GraphReview(TIRE, tmp_path / "graphs.json") for _ in range(2)]
+    return Tab(reviews[0]), Tab(reviews[request.param == "two kernels"])
+
+
+def first_entry(folder):
+    return match_entries(TIRE.actions, GRAPHS.read(folder / "graphs.json"))[0]
+
+
+def test_two_reviewers_of_one_box_both_keep_their_words(tabs, tmp_path):
+    first, second = tabs
+    first.send("save", answer="Mine.")
+    for _ in range(2):
+        status = second.send("approve", answer="Theirs.")
+        assert "Not saved" in status and "Mine." in status
+        assert (first_entry(tmp_path)["answer"], second.form["answer"]) == ("Mine.", "Theirs.")
+    second.send("checked")
+    second.send("approve")
+    entry = first_entry(tmp_path)
     assert (entry["answer"], entry["reviewed"], entry["history"][-1]["answer"]) == ("Theirs.", True, "Mine.")
 
 
-def test_nobody_approves_words_they_have_not_seen(tmp_path):
-    first, second = (GraphReview(TIRE, tmp_path / "graphs.json") for _ in range(2))
-    first.boxes["answer"].value = "New."
-    first.save()
-    second.save(approve=True)
-    assert not load_graphs(TIRE, tmp_path / "graphs.json")[0].reviewed
-    assert second.boxes["answer"].value == "New."
+def test_nobody_approves_or_replaces_words_they_have_not_seen(tabs, tmp_path):
+    first, second = tabs
+    first.send("save", answer="New.")
+    second.is_waiting = True
+    second.send("approve")
+    second.send("save", question="Typed meanwhile?")
+    second.is_waiting = False
+    assert "someone else" in second.send("edit") and {"approve", "save"} <= {*second.disabled}
+    assert (first_entry(tmp_path)["answer"], first_entry(tmp_path)["reviewed"]) == ("New.", False)
+    assert (second.form["answer"], second.form["question"]) == ("New.", "Typed meanwhile?")
+    assert "someone else" not in second.send("checked") and "approve" not in second.disabled
 
 
-def test_buttons_wait_until_a_warning_has_been_read(tmp_path):
-    first, second = (GraphReview(TIRE, tmp_path / "graphs.json") for _ in range(2))
-    first.boxes["answer"].value = "New."
-    first.save()
-    second.approve_button.click()
-    second.boxes["question"].value = "Still warned?"
-    assert (
-        second.approve_button.disabled
-        and second.save_button.disabled
-        and "someone else" in second.status.value
-    )
-    second.checked_button.click()
-    assert not second.approve_button.disabled and "someone else" not in second.status.value
-
-
-def test_typing_that_arrives_late_goes_to_its_own_action(tmp_path):
-    review = GraphReview(TIRE, tmp_path / "graphs.json")
-    box = review.boxes["answer"]
-    review.next_unreviewed()
-    box.value = "Late."
-    assert (review.drafts.is_edited(0), review.drafts.is_edited(1)) == (True, False)
-
-
-def test_unsaved_edits_outlast_the_kernel_and_yield_to_a_newer_save(tmp_path):
-    out = tmp_path / "graphs.json"
-    leaving, staying = GraphReview(TIRE, out), GraphReview(TIRE, out)
-    staying.boxes["question"].value = "Theirs?"
-    staying.save()
-    leaving.boxes["answer"].value = "Mine."
-    back = GraphReview(TIRE, out)
-    assert back.boxes["answer"].value == "Mine." and "1 unsaved (jack up)" in back.status.value
-    back.save()
-    assert "someone else" in back.status.value and back.boxes["question"].value == "Theirs?"
-    back.save()
+def test_clicks_that_wait_for_a_busy_kernel_all_take_effect(tabs, tmp_path):
+    tab, _ = tabs
+    tab.is_waiting = True
+    tab.send("save", answer="One.")
+    tab.send("approve", answer="Two  spaces.")
+    tab.send("save")
+    tab.send("edit", answer="A slip.")
+    tab.send("discard")
+    assert (first_entry(tmp_path)["answer"], first_entry(tmp_path)["reviewed"]) == ("Two spaces.", True)
     assert not list(tmp_path.glob("*.drafts"))
+
+
+def test_a_save_leaves_another_tabs_draft_which_then_yields_to_it(tabs, tmp_path):
+    leaving, staying = tabs
+    leaving.send("edit", answer="Mine.")
+    staying.send("edit", question="Theirs?")
+    staying.send("save")
+    back = Tab(GraphReview(TIRE, tmp_path / "graphs.json"))
+    assert back.form["answer"] == "Mine." and "1 unsaved (jack up)" in back.panels["status"]
+    assert "someone else" in back.send("save") and back.form["question"] == "Theirs?"
+    back.send("checked")
+    back.send("save")
+    assert first_entry(tmp_path)["answer"] == "Mine." and not list(tmp_path.glob("*.drafts"))
 
 
 def test_a_failed_save_keeps_the_draft(tmp_path):
     out = tmp_path / "graphs.json"
-    review = GraphReview(TIRE, out)
-    review.boxes["answer"].value = "Mine."
+    tab = Tab(GraphReview(TIRE, out))
     out.write_text("{broken by hand")
-    review.save()
-    assert "not valid JSON" in review.status.value and out.read_text() == "{broken by hand"
+    assert "not valid JSON" in tab.send("save", answer="Mine.") and out.read_text() == "{broken by hand"
     out.unlink()
-    review.save()
+    tab.send("save")
     assert load_graphs(TIRE, out)[0].answer == "Mine."
 
 
@@ -200,11 +216,9 @@ def test_review_shows_frames_and_can_write_a_graph_from_nothing(tmp_path):
     write_video(tmp_path / "a.mp4", [np.zeros((32, 32, 3), np.uint8)] * 8, 4)
     video = Video("a", "", "train", (Step(0, 0, 2),), video_file=tmp_path / "a.mp4")
     dataset = Dataset("custom", (Action("<b>stir</b>"),), (video,))
-    review = GraphReview(dataset, tmp_path / "graphs.json")
-    assert review.panel.value.count("<img") == 3 and "<b>stir" not in review.panel.value
-    for name, box in review.boxes.items():
-        box.value = name
-    review.save()
-    assert "none of the objects" in review.status.value and not (tmp_path / "graphs.json").exists()
-    review.save(approve=True)
+    tab = Tab(GraphReview(dataset, tmp_path / "graphs.json"))
+    assert tab.panels["action"].count("<img") == 3 and "<b>stir" not in tab.panels["action"]
+    assert "none of the objects" in tab.send("save", **{box: box for box in tab.form})
+    assert not (tmp_path / "graphs.json").exists()
+    tab.send("approve")
     assert load_graphs(dataset, tmp_path / "graphs.json")[0].after[2][1] == "after.2.1"

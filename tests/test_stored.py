@@ -57,7 +57,7 @@ def test_the_second_releases_new_files_open(tmp_path):
     dataset = Dataset("custom", tuple(Action(name, "drink") for name in ACTIONS), ())
     out = shutil.copy(STORED / "0.1.0/graphs.json", tmp_path)
     shutil.copy(folder / "drafts.json", tmp_path / f".graphs.json.{Path.home().name}.drafts")
-    assert Drafts(dataset, Path(out)).open(0)["answer"] == "Half a thou"
+    assert Drafts(dataset, Path(out)).open(0).form["answer"] == "Half a thou"
 
 
 def test_stored_descriptions_and_graphs_open(release):

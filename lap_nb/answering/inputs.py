@@ -104,14 +104,17 @@ def _candidates(
     if not all(found.values()) or all(len(some) == 1 for some in found.values()):
         return found
     if recogniser := loaded.method.held_parts.get("recogniser"):
-        for (
-            place,
-            clips,
-        ) in shown.items():  # A picture rules out only what none of its likely readings allows.
+        # A picture rules out only what none of its likely readings allows.
+        for place, clips in shown.items():
             scores = evidence(recogniser, clips)[0, among]
             found[place] = [among[best] for best in scores.topk(min(2, len(among))).indices]
-    places = sorted(found)
     tasks = [known for name, known in loaded.tasks.items() if task in (None, name)]
+    for place, text in texts.items():
+        others = [some for other, some in found.items() if other != place]
+        in_reach = set().union(*(t.actions for t in tasks if all(t.actions & {*some} for some in others)))
+        if in_reach and len(found[place]) > 1 and in_reach.isdisjoint(found[place]):
+            found[place] = nearest_actions(text, loaded.actions, sorted(in_reach), settings) or found[place]
+    places = sorted(found)
     settled = dict(zip(places, settle([found[place] for place in places], tasks), strict=True))
     return {place: settled[place] for place in texts}
 

@@ -221,13 +221,10 @@ def _after(loaded: LoadedModel, prediction: Prediction, notes: list[str], top: i
     answer = _bare(loaded, verdict.steps, notes + verdict.notes)
     if not verdict.plans:
         return answer
-    answer, finished = (
-        _with_plans(answer, loaded, prediction, verdict.plans, top),
-        next(iter(verdict.plans)) == (),
-    )
+    answer = _with_plans(answer, loaded, prediction, verdict.plans, top)
     stretches = prediction.timelines[0] if prediction.timelines else []
     timeline = [SeenStep(loaded.actions[s.action].name, s.start, s.end, s.probability) for s in stretches]
-    return replace(answer, finished=finished, timeline=timeline)
+    return replace(answer, finished=not answer.plans[0].ids, timeline=timeline)
 
 
 def next_steps(
@@ -243,7 +240,7 @@ def next_steps(
     """What seems done and the `top` ways on. `so_far` is one uncut recording, or an item a step."""
     loaded = load_model(run, top, device, classes)
     sources = [so_far] if isinstance(so_far, str | Path | np.ndarray) else list(so_far)
-    loaded.require("next", *["named"] * any(map(is_text, sources)))
+    loaded.require(*(("next", "named") if any(map(is_text, sources)) else ("next",)))
     task = loaded.find_task(task)
     to_the_end = max([32, *(max(len(t.steps), min(t.longest, 4 * LONGEST)) for t in loaded.tasks.values())])
     steps = _horizon(loaded, horizon, shortest=1) or to_the_end

@@ -6,19 +6,18 @@
 __all__ = ['action_panel', 'GraphReview', 'review_graphs']
 
 # %% ../../nbs/lib/authoring/06_review.ipynb #54d64cdd
-from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from html import escape
 from pathlib import Path
 from typing import Any
 
-import ipywidgets as widgets
-from IPython.display import display
+import anywidget
+from traitlets import Unicode
 
-from .drafts import ChangedMeanwhile, Drafts, Form
+from .drafts import Draft, Drafts, form_problems, from_form
 from .graph_writer import example_frames
-from .sheet import Sheet
-from ..core.messages import LapError, without_maths
+from .sheet import SCRIPT, STYLE, page_html, state_picture
+from ..core.messages import LapError
 from ..datasets.registry import read_dataset
 from ..pretrained.endpoint import jpeg_address
 from ..problem.dataset import Dataset
@@ -29,106 +28,104 @@ from ..runs.presets import resolve_settings
 def action_panel(dataset: Dataset, index: int) -> str:
     """HTML with an action's name, task, own sentence and frames."""
     action = dataset.actions[index]
+    try:
+        frames = example_frames(dataset, index)
+    except LapError as error:  # The graph can be reviewed without them.
+        return f"<h3>{escape(action.name)}</h3><p>No frames. {escape(str(error))}</p>"
     pictures = "".join(
         f'<img src="{jpeg_address(frame, 280)}" alt="Frame {number} of the action" style="margin-right:4px">'
-        for number, frame in enumerate(example_frames(dataset, index), 1)
+        for number, frame in enumerate(frames, 1)
     )
     details = [action.task, action.description if action.description != action.name else ""]
     details.append("synthetic video" if dataset.synthetic else "")
     heading = f"<h3>{escape(action.name)}</h3><p>{escape(' · '.join(filter(None, details)))}</p>"
-    return without_maths(heading + (pictures or "<p><i>No training video shows this action.</i></p>"))
+    return heading + (pictures or "<p><i>No training video shows this action.</i></p>")
 
 # %% ../../nbs/lib/authoring/06_review.ipynb #562e2f23
-def _status(drafts: Drafts, index: int, news: str) -> str:
-    everything = range(len(drafts.actions))
-    approved = sum(map(drafts.is_approved, everything))
-    unsaved = [drafts.actions[other].name for other in everything if drafts.is_edited(other)]
-    state = "edited" if drafts.is_edited(index) else "approved" if drafts.is_approved(index) else "unreviewed"
+def _status(drafts: Drafts, draft: Draft, news: str) -> str:
+    actions = drafts.actions
+    approved = sum(map(drafts.is_approved, range(len(actions))))
+    unsaved = [actions[index].name for index in drafts.notes.latest()]
+    state = "edited" if draft.is_edited else "approved" if drafts.is_approved(draft.index) else "unreviewed"
     named = f" ({', '.join(unsaved[:5])})" if unsaved else ""
-    totals = (
-        f"This action is {state}. {approved} of {len(everything)} approved; {len(unsaved)} unsaved{named}."
-    )
-    lines = [totals, *(f"Check: {problem}." for problem in drafts.problems(index))]
-    return without_maths(f"<b>{escape(news)}</b><br>" * bool(news) + "<br>".join(map(escape, lines)))
+    totals = f"This action is {state}. {approved} of {len(actions)} approved; {len(unsaved)} unsaved{named}."
+    checks = [f"Check: {problem}." for problem in form_problems(actions[draft.index], draft.form)]
+    return f"<b>{escape(news)}</b><p>{'<br>'.join(map(escape, [totals, *checks]))}</p>"
 
-# %% ../../nbs/lib/authoring/06_review.ipynb #e558fc80
-class GraphReview:
+
+def _disabled_buttons(drafts: Drafts, draft: Draft) -> list[str]:
+    is_warned = draft.theirs is not None
+    works = {
+        "save": not is_warned,
+        "approve": not is_warned,
+        "checked": is_warned,
+        "discard": draft.is_edited,
+        "withdraw": drafts.is_approved(draft.index),
+    }
+    return [name for name in works if not works[name]]
+
+
+def _next_unreviewed(drafts: Drafts, here: int) -> int:
+    later = [*range(here + 1, len(drafts.actions)), *range(here)]
+    return next((index for index in later if not drafts.is_approved(index)), here)
+
+# %% ../../nbs/lib/authoring/06_review.ipynb #a197bf5f
+class GraphReview(anywidget.AnyWidget):
     """The review tool for `dataset`. It saves to `out`, which starts from `source` or the shipped graphs."""
 
+    _esm, _css = SCRIPT, STYLE
+    page = Unicode().tag(sync=True)
+
     def __init__(self, dataset: Dataset, out: Path | str, source: Path | str | None = None) -> None:
-        self.drafts = Drafts(dataset, Path(out).expanduser(), Path(source).expanduser() if source else None)
-        self._dataset = dataset
-        self._sheets: dict[int, Sheet] = {}
-        names = [f"{n}. {a.name} ({a.task})".removesuffix(" ()") for n, a in enumerate(dataset.actions)]
-        options = [(name, n) for n, name in enumerate(names)]
-        self.chooser = widgets.Dropdown(options=options, description="Action", layout={"width": "600px"})
-        self.chooser.observe(lambda change: self.show(), "value")
-        self.skip_button = widgets.Button(description="Next unreviewed")
-        self.skip_button.on_click(lambda button: self.next_unreviewed())
-        self.status, self._desk = widgets.HTML(), widgets.VBox()
-        self.widget = widgets.VBox([widgets.HBox([self.chooser, self.skip_button]), self._desk, self.status])
-        self.show()
+        drafts = Drafts(dataset, Path(out).expanduser(), Path(source).expanduser() if source else None)
+        super().__init__(page=page_html(dataset.actions))
+        self.drafts = drafts
+        self._open: dict[tuple[str, int], Draft] = {}  # By tab and action.
+        self._action_panel = lru_cache(8)(partial(action_panel, dataset))
+        self.on_msg(lambda widget, message, buffers: self.send(self.answer(**message)))
 
-    def __getattr__(self, name: str) -> Any:
-        """The chosen action's `boxes`, `pictures`, `panel` and buttons."""
-        return getattr(self._sheets[self.chooser.value], name)
+    def _choose(self, tab: str, action: int) -> Draft:
+        if (tab, action) not in self._open or not self._open[tab, action].is_edited:
+            self._open[tab, action] = self.drafts.open(action)
+        return self._open[tab, action]
 
-    def _ipython_display_(self) -> None:
-        display(self.widget)
+    def _carry_out(self, request: str, draft: Draft, form: dict[str, str]) -> None:
+        self.drafts.edit(draft, draft.seen if request == "discard" else form)
+        if request in ("save", "approve"):
+            self.drafts.save(draft, approve=request == "approve")
+        elif request == "withdraw":
+            self.drafts.withdraw(draft.index)
+        elif request == "checked":
+            self.drafts.accept_theirs(draft)
 
-    def _new_sheet(self, index: int) -> Sheet:
-        sheet = Sheet(action_panel(self._dataset, index), partial(self._edit, index))
-        sheet.save_button.on_click(lambda button: self._save(index, approve=False))
-        sheet.approve_button.on_click(lambda button: self._save(index, approve=True))
-        sheet.discard_button.on_click(lambda button: self._try(index, self.drafts.discard))
-        sheet.withdraw_button.on_click(lambda button: self._try(index, self.drafts.withdraw))
-        sheet.checked_button.on_click(lambda button: self._try(index, lambda index: sheet.warn("")))
-        return sheet
-
-    def _try(self, index: int, change: Callable[[int], None], success: str = "", failure: str = "") -> None:
-        """Make a `change` to action `index`, and show how things stand."""
-        sheet, problem = self._sheets[index], ""
+    def answer(
+        self, tab: str, number: int, request: str, action: int, form: dict[str, str]
+    ) -> dict[str, Any]:
+        """Do what message `number` of a `tab` requests, while that tab shows the `form` of `action`."""
+        draft, news = self._open.get((tab, action)) or self._choose(tab, action), ""
+        is_saving = request in ("save", "approve")
         try:
-            change(index)
+            if request != "open":
+                self._carry_out(request, draft, form)
+            if is_saving and not draft.warning():
+                news = f"Saved to {self.drafts.out.name}."
+            if request in ("open", "skip") or (request == "approve" and news):
+                self.drafts.reload()
+                draft = self._choose(
+                    tab, action if request == "open" else _next_unreviewed(self.drafts, action)
+                )
         except LapError as error:
-            problem = f"{failure}{error}"
-            if isinstance(error, ChangedMeanwhile):
-                sheet.warn(problem)
-        sheet.fill(self.drafts.open(index))
-        sheet.discard_button.disabled = not self.drafts.is_edited(index)
-        sheet.withdraw_button.disabled = not self.drafts.is_approved(index)
-        self.status.value = _status(self.drafts, self.chooser.value, problem or sheet.warning or success)
-
-    def _edit(self, index: int, texts: Form) -> None:
-        self._try(index, partial(self.drafts.edit, texts=texts))
-
-    def _save(self, index: int, approve: bool) -> None:
-        def save(index: int) -> None:
-            self.drafts.reload()
-            self.drafts.save(index, approve=approve)
-            self._sheets[index].warn("")
-            if approve and index == self.chooser.value:
-                self.next_unreviewed()
-
-        self._try(index, save, f"Saved to {self.drafts.out.name}.", "Not saved. ")
-
-    def show(self) -> None:
-        """Fill the page with the chosen action, as the file has it now or as it was left unsaved."""
-        index = self.chooser.value
-        if index not in self._sheets:
-            self._sheets[index] = self._new_sheet(index)
-        self._try(index, lambda index: self.drafts.reload())
-        self._desk.children = [self._sheets[index].widget]
-
-    def next_unreviewed(self) -> None:
-        """Move to the next action that is not approved, if there is one."""
-        here, count = self.chooser.value, len(self.drafts.actions)
-        later = ((here + step) % count for step in range(1, count))
-        self.chooser.value = next((index for index in later if not self.drafts.is_approved(index)), here)
-
-    def save(self, *, approve: bool = False) -> None:
-        """Save the chosen action; on approval, move on."""
-        self._save(self.chooser.value, approve)
+            news = f"Not saved. {error}" if is_saving and not news else f"{news} {error}"
+        content = from_form(draft.form)
+        before, after = tuple(content["before"]), tuple(content["after"])
+        panels = {
+            "action": self._action_panel(draft.index),
+            "before": state_picture(before, after),
+            "after": state_picture(after, before),
+            "status": _status(self.drafts, draft, news or draft.warning()),
+        }
+        shown = {"action": draft.index, "form": draft.form, "seen": draft.seen, "panels": panels}
+        return {"tab": tab, "number": number, **shown, "disabled": _disabled_buttons(self.drafts, draft)}
 
 # %% ../../nbs/lib/authoring/06_review.ipynb #b9a1af6e
 def review_graphs(

@@ -82,15 +82,17 @@ KEEP = "keep"  # Not None, which a list takes to mean that nothing is chosen.
 
 
 def matching_actions(
-    text: str, actions: Sequence[Mapping[str, str]], settings: CommonSettings | None = None
+    text: str, actions: Sequence[Mapping[str, str]], task: str, settings: CommonSettings | None = None
 ) -> list[int]:
-    """The ids of the `actions` that `text` may mean."""
+    """The ids of the `actions` that `text` may mean, to someone who is looking at `task`."""
     typed = [name_key(word) for word in text.split()]
     names = (name_key(f"{action['name']} {action['task']}") for action in actions)
-    if found := [n for n, name in enumerate(names) if all(word in name for word in typed)]:
-        return found
+    found = [n for n, name in enumerate(names) if all(word in name for word in typed)]
     known = tuple(Action(action["name"], action["task"], action["description"]) for action in actions)
-    return nearest_actions(text, known, list(range(len(known))), settings)
+    own = [n for n, action in enumerate(known) if action.task == task]
+    if {*own}.isdisjoint(found):
+        found = nearest_actions(text, known, own, settings) + found
+    return found or nearest_actions(text, known, range(len(known)), settings)
 
 
 class EndChooser:
@@ -117,7 +119,7 @@ class EndChooser:
     ) -> None:
         """List the actions that answer the search, and the one that is chosen."""
         chosen, labels, task = self.list.value, action_labels(run.actions), run.actions[truth]["task"]
-        found = set(matching_actions(self.search.value, run.actions, settings))
+        found = set(matching_actions(self.search.value, run.actions, task, settings))
         listed = found | ({chosen} - {KEEP, -1, None})
         order = sorted(listed, key=lambda n: (n != truth, run.actions[n]["task"] != task, labels[n]))
         unknown = [("(unknown)", -1)] if with_unknown else []
@@ -136,7 +138,7 @@ def _row(*children: Any) -> widgets.HBox:
 
 
 def _column(*children: Any) -> widgets.VBox:
-    return widgets.VBox(children, layout={"flex": "1 1 400px", "margin": "0 8px 0 0"})
+    return widgets.VBox(children, layout={"flex": "1 1 400px", "min_width": "0", "margin": "0 8px 0 0"})
 
 # %% ../../nbs/lib/explorer/03_page.ipynb #e1ea2c24
 class Page:
@@ -162,13 +164,12 @@ class Page:
         self.panels = {name: widgets.HTML() for name in ("heading", "limits", "error", *WINDOW_PANELS)}
         for name, widget in (vars(self) | self.panels).items():
             if isinstance(widget, widgets.DOMWidget):
-                widget.add_class(f"lap-{name}" + "-panel" * (name in self.panels))
+                widget.add_class(f"lap-{name}-panel" if name in self.panels else f"lap-{name}")
         self.widget = self._lay_out()
 
     def _lay_out(self) -> widgets.VBox:
         shown = self.panels
         ends = [_column(*(shown[name] for name in END_PANELS if name.startswith(end))) for end in ENDS]
-        inside = _column(_row(self.sampler, self.step), shown["denoising"], shown["graph"])
         return widgets.VBox(
             [
                 widgets.HTML(panels.STYLE, layout={"display": "none"}),
@@ -180,7 +181,10 @@ class Page:
                 _row(*(_column(end.search, end.list) for end in self._ends)),
                 _row(self.question, self.horizon, self.threshold, self.reset),
                 shown["limits"],
-                _row(_column(shown["plans"]), inside),
+                shown["plans"],
+                shown["graph"],
+                _row(self.sampler, self.step),
+                shown["denoising"],
             ]
         )
 
@@ -262,25 +266,33 @@ def _draw_graph(page: Page, what_if: WhatIf, task: str, plan: tuple[int, ...]) -
     page.write("graph", picture)
 
 
+def _plans_table(what_if: WhatIf, question: Question, outcome: Outcome) -> str:
+    record, truth = what_if.run.predictions[question.window], what_if.truth(question)
+    is_comparable = not outcome.is_saved and truth == record["truth"] and question.asks == what_if.asks
+    saved = record["plan"] if is_comparable else None
+    table = panels.plans_panel(outcome.plans, truth or [], action_labels(what_if.run.actions), saved)
+    if truth is None:
+        why = f"The video took {len(record['truth'])} steps, so these plans are not marked right or wrong."
+        table += tag("p", why, "quiet")
+    if len(outcome.lengths) > 1:
+        shares = (f"{count} steps {share:.0%}" for count, share in sorted(outcome.lengths.items()))
+        table += tag("p", ", ".join(shares), "quiet")
+    return table
+
+
 def draw_plans(page: Page, what_if: WhatIf, question: Question) -> None:
     """The answer to `question`."""
-    record, labels = what_if.run.predictions[question.window], action_labels(what_if.run.actions)
     with page.failing_into("plans", "start-end", "goal-end", "graph"):
         outcome = what_if.outcome(question)
         heading = "Plans, as saved" if outcome.is_saved else "Plans, with your changes"
         if not outcome.is_saved and what_if.settings.sampler == "ddpm" and "denoising" not in what_if.limits:
             heading += " (by DDIM, for speed)"
-        table = "".join(tag("p", note, "effect") for note in outcome.notes)
-        if outcome.plans:
-            before = None if outcome.is_saved else record["plan"]
-            table += panels.plans_panel(outcome.plans, record["truth"], labels, before)
-        lengths = ", ".join(f"{count} steps {share:.0%}" for count, share in sorted(outcome.lengths.items()))
-        page.write(
-            "plans", tag("h4", heading) + table + tag("p", lengths, "quiet") * (len(outcome.lengths) > 1)
-        )
+        notes = "".join(tag("p", note, "effect") for note in outcome.notes)
+        table = _plans_table(what_if, question, outcome) if outcome.plans else ""
+        page.write("plans", tag("h4", heading) + notes + table)
         _draw_reading(page, what_if, question, outcome)
         with page.failing_into("graph"):
-            _draw_graph(page, what_if, record.get("task", ""), outcome.best)
+            _draw_graph(page, what_if, what_if.run.predictions[question.window].get("task", ""), outcome.best)
 
 
 def draw_denoising(page: Page, what_if: WhatIf, question: Question, *, to_end: bool) -> None:

@@ -26,11 +26,10 @@ from ..runs.run_folder import Run
 
 # %% ../../nbs/lib/explorer/02_panels.ipynb #9103e01a
 STYLE = """<style>
-.lap-panel {line-height: 1.45; overflow-wrap: anywhere}
+.lap-panel {line-height: 1.45; overflow-wrap: break-word; overflow-x: auto}
 .lap-panel p, .lap-panel h4 {margin: 4px 0}
 .lap-panel table {border-collapse: collapse; margin: 4px 0}
 .lap-panel td, .lap-panel th {padding: 2px 8px; text-align: left; border-bottom: 1px solid #8884}
-.lap-panel th, .lap-panel .lap-number {overflow-wrap: normal}
 .lap-panel .lap-right {background: #0072b230}
 .lap-panel .lap-wrong, .lap-panel .lap-error {background: #e69f0050}
 .lap-panel .lap-effect {border-left: 4px solid #0072b2; padding-left: 8px; font-weight: bold}
@@ -149,14 +148,15 @@ def plans_panel(
     labels: Sequence[str],
     saved: Sequence[int] | None = None,
 ) -> str:
-    """Ranked `plans` with their probabilities, under the true plan and any `saved` one."""
+    """Ranked `plans` with their probabilities, under any true plan and any `saved` one."""
 
     def steps(plan: Sequence[int]) -> list[str]:
         pairs = zip_longest(plan, truth[: len(plan)])
         return [_judged("td", action, right, labels) for action, right in pairs] or [tag("td", "(finished)")]
 
-    rows = [[tag("th", "Truth"), *(tag("td", labels[action]) for action in truth)]]
-    rows += [] if saved is None else [[tag("th", "Before"), *steps(saved)]]
+    rows = [[tag("th", "Truth"), *(tag("td", labels[action]) for action in truth)]] if truth else []
+    if saved is not None:
+        rows.append([tag("th", "Before"), *steps(saved)])
     rows += [[tag("td", f"{probability:.1%}", "number"), *steps(plan)] for plan, probability in plans.items()]
     effect = "" if saved is None else tag("p", _effect(next(iter(plans)), saved, truth), "effect")
     return effect + _table(["", *(f"Step {n}" for n in range(1, max(map(len, rows))))], rows)

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..answering.loading import load_method, seen_tasks
+from ..answering.loading import inability, load_method, seen_tasks
 from ..answering.verdicts import judge, judge_next
 from ..core.cache import SEAL
 from ..core.messages import LapError
@@ -26,7 +26,7 @@ from ..problem.prediction import Captions, Prediction
 from ..problem.questions import LENGTHS, shows_truth
 from ..problem.task_plans import Lengths
 from ..problem.training_data import observe_ends
-from ..runs.catalogue import method_of, observer_for, server_options
+from ..runs.catalogue import method_of, observer_for, server_options, who_answers
 from ..runs.presets import stored_settings, with_commits
 from ..runs.run_folder import Run
 
@@ -100,6 +100,20 @@ def saved_captions(run: Run, window: int) -> Captions:
     return Captions([clip["texts"] for clip in clips], nll)
 
 # %% ../../nbs/lib/explorer/01_what_if.ipynb #b18ebd56
+def _check_answerable(what_if: "WhatIf", asks: str, horizon: int | str) -> None:
+    """Say so if the run's method cannot answer this question."""
+    if what_if.unloadable:
+        raise LapError(what_if.run.method_name, "cannot be asked again", what_if.unloadable)
+    needs = {
+        "next": asks == "next",
+        "length": horizon == "auto",
+        "horizon": asks == "ends" and horizon not in ("auto", what_if.settings.horizon),
+    }
+    needed = [ability for ability in needs if needs[ability]]
+    if lack := inability(what_if.controls.answers, needed, what_if.settings.horizon):
+        raise LapError(what_if.run.method_name, lack, f"{who_answers(*needed)} Or press Reset.")
+
+
 def _ask_next(what_if: "WhatIf", question: Question) -> Outcome:
     window, history = what_if.footage.window(question.window), what_if.settings.history
     if window.first_step < 1:
@@ -136,6 +150,7 @@ class WhatIf:
     def __init__(self, footage: Footage, device: str = "cpu", **classes: Any) -> None:
         self.footage, self.run, self.settings = footage, footage.run, footage.settings
         controls = open_controls(self.run, device, **classes)
+        self.unloadable = controls if isinstance(controls, str) else ""
         if isinstance(controls, str):
             self.controls = Controls(Method, self.settings, lambda: None)
             self.limits = dict.fromkeys(("threshold", "override", "denoising"), controls)
@@ -183,7 +198,18 @@ class WhatIf:
         asks, horizon = question.asks or self.asks, question.horizon or self.horizon
         if (asks, horizon, ends, question.overrides) == (self.asks, self.horizon, saved.ends, (None, None)):
             return saved
+        _check_answerable(self, asks, horizon)
         return self._plans(replace(question, asks=asks, horizon=horizon, threshold=None), ends)  # type: ignore[arg-type]
+
+    def truth(self, question: Question) -> list[int] | None:
+        """The true answer to `question`, if it has one. The video's route has only its own length."""
+        truth = self.run.predictions[question.window]["truth"]
+        if not isinstance(question.horizon, int) or question.horizon == len(truth):
+            return truth
+        if question.asks != "next":
+            return None
+        window = self.footage.window(question.window)
+        return [step.action for step in window.video.steps[window.first_step :][: question.horizon]]
 
     def trajectory(self, question: Question, sampler: str) -> Tensor:
         """The denoiser's guesses (steps, horizon, actions) under `question`'s changes."""

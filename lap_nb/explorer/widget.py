@@ -19,35 +19,30 @@ from ..runs.run_folder import RunSource, find_runs
 
 # %% ../../nbs/lib/explorer/04_widget.ipynb #a93a3472
 _SAMPLERS = {"beam": "Beam, row by row", "ddim": "DDIM", "ddpm": "DDPM"}
-_QUESTIONS = {"ends": "From start to goal", "next": "What comes next"}
+_QUESTIONS = [("From start to goal", "ends"), ("What comes next", "next")]
 
 
 def _offer(control: Any, options: list[tuple[str, Any]], value: Any) -> None:
     control.options = options
     control.value = value
-    control.layout.display = None if len(options) > 1 else "none"
 
 
 def _fit_to_run(page: Page, what_if: WhatIf) -> None:
-    limits, answers = what_if.limits, what_if.controls.answers
+    limits = what_if.limits
     page.threshold.max = max(1.05, what_if.settings.threshold)
     page.threshold.value = what_if.settings.threshold
     page.threshold.disabled = "threshold" in limits
-    questions = _QUESTIONS if "next" in answers else [what_if.asks]
-    _offer(page.question, [(_QUESTIONS[name], name) for name in questions], what_if.asks)
-    page.horizon.options = []
     samplers = [] if "denoising" in limits else what_if.samplers
     _offer(page.sampler, [(_SAMPLERS[name], name) for name in samplers], next(iter(samplers), None))
-    page.step.layout.display = page.sampler.layout.display
+    page.step.layout.display = page.sampler.layout.display = None if samplers else "none"
     page.write("limits", tag("p", " ".join(dict.fromkeys(limits.values())), "quiet") if limits else "")
 
 
 def _fit_to_question(page: Page, what_if: WhatIf) -> None:
-    answers, is_next = what_if.controls.answers, page.question.value == "next"
+    is_next = page.question.value == "next"
     own = what_if.settings.horizon if is_next else what_if.horizon
-    horizons: list[int | str] = ["auto"] if "length" in answers and not is_next else []
-    horizons += range(1 if is_next else 2, 11) if "horizon" in answers else []
-    horizons += [] if own in horizons else [own]
+    usual = [*range(1, 11)] if is_next else ["auto", *range(2, 11)]
+    horizons = [*dict.fromkeys([*usual, own])]
     wanted = page.horizon.value if page.horizon.value in horizons else own
     _offer(page.horizon, [(str(horizon), horizon) for horizon in horizons], wanted)
     for control in (page.start, page.goal, page.start_search, page.goal_search):
@@ -84,6 +79,7 @@ class Explorer(Page):
         super().__init__(runs)
         self._open = lambda run: WhatIf(Footage(run, data), device, **classes)
         self.what_if: WhatIf | None = None
+        self._runs_own: tuple[str | None, int | str | None] = (None, None)  # Its question and its steps.
         callbacks = _Callbacks(self)
         callbacks.on_change(self._open_run, self.run)
         callbacks.on_change(self._filter, self.failures)
@@ -107,11 +103,18 @@ class Explorer(Page):
         self.write("heading", run_panel(self.run.value) + left_out)
         self._windows.fill(self.run.value.predictions, keep=True)
         self.what_if = self._open(self.run.value)
-        self._reset()
+        chosen = (self.question.value, self.horizon.value)
+        self._reset(
+            *(None if value == own else value for value, own in zip(chosen, self._runs_own, strict=True))
+        )
 
-    def _reset(self) -> None:
+    def _reset(self, asks: str | None = None, horizon: int | str | None = None) -> None:
+        """Set the controls to the run's own values, except for any question that is given."""
         if self.what_if:
+            self._runs_own = (self.what_if.asks, self.what_if.horizon)
             _fit_to_run(self, self.what_if)
+            _offer(self.question, _QUESTIONS, asks or self.what_if.asks)
+            _offer(self.horizon, [(str(horizon), horizon)] if horizon else [], horizon)
             self._open_window()
 
     def _filter(self) -> None:

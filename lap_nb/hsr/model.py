@@ -82,7 +82,8 @@ class HsrNetwork(nn.Module):
                 "the embedded states", cause, "Use the graphs and text encoder of the training run."
             )
         self.config, self.states, width = config, states, config.width
-        self.observations = ObservationEncoder(
+        # Stored weights know the observation encoder by this name.
+        self.glimpses = ObservationEncoder(
             config.actions, config.feature_width, width, config.noise, config.rows, config.change_weight
         )
         self.state_encoder = StateEncoder(states, width, config.states, config.use_qa)
@@ -93,7 +94,7 @@ class HsrNetwork(nn.Module):
 
     def forward(self, features: Tensor, is_goal: Tensor, sources: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Step scores (windows, T, actions), with the visual tokens and the queries. No label comes in."""
-        visual, direct = self.observations(features, is_goal)
+        visual, direct = self.glimpses(features, is_goal)
         queries, _ = self.qformer(visual)
         middle = direct.new_zeros(len(direct), self.config.horizon - 2, self.config.actions)
         direct = torch.cat([direct[:, :1], middle, direct[:, 1:]], dim=1)
@@ -136,7 +137,7 @@ class Hsr(HsrNetwork):
         features, is_goal = _observations(starts, goals, config.feature_width)
         with seeded(schedule.seed, "hsr"):
             self.load_state_dict(Hsr(config, self.states).state_dict())
-        self.observations.calibrate(features.flatten(0, 1), is_goal.flatten(), plans[:, [0, -1]].flatten())
+        self.glimpses.calibrate(features.flatten(0, 1), is_goal.flatten(), plans[:, [0, -1]].flatten())
         self.transitions.copy_(count_transitions(plans, config.actions))
         shares = _task_shares(plans, tasks, config.actions).to(hardware.device)
 

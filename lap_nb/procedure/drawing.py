@@ -6,40 +6,36 @@
 __all__ = ['MOST_DRAWN', 'Graph', 'learned_graph']
 
 # %% ../../nbs/4_procedure/details/03_drawing.ipynb #2954fdcf
-import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from ..core.drawings import label, render, svg
+
 # %% ../../nbs/4_procedure/details/03_drawing.ipynb #a8f35604
-_ROW, _TOP, _RADIUS = 30, 46, 10
+_ROW, _RADIUS = 22, 7.5
 _GREY, _ORANGE = "#7b8794", "#c65102"
 
 
-def _reach(rows: int) -> float:
-    """How far sideways an arc over `rows` rows swings."""
-    return _RADIUS + 18 * abs(rows) ** 0.7 + 10
+def _reach(rows: float) -> float:
+    """How far sideways an arc over `rows` rows swings. Longer arcs swing further, and so stay apart."""
+    return 2 * _RADIUS + 14 * abs(rows) ** 0.7
 
 
-def _arc(x: float, earlier: int, later: int, colour: str, width: float) -> str:
+def _draw_arc(axes: Any, earlier: int, later: int, colour: str, width: float) -> None:
+    from matplotlib.patches import FancyArrowPatch
+    from matplotlib.path import Path
+
     side = -1 if later > earlier else 1
-    edge, far = x + side * _RADIUS, x + side * _reach(later - earlier)
-    first, last = _TOP + _ROW * earlier + 4, _TOP + _ROW * later - 4
-    tail = edge + side * 7
-    curve = f"M{edge:.0f},{first} C{far:.0f},{first} {far:.0f},{last} {tail:.0f},{last}"
-    head = f"M{edge:.0f},{last} L{tail:.0f},{last - 4} L{tail:.0f},{last + 4}Z"
-    line = f'<path d="{curve}" fill="none" stroke="{colour}" stroke-width="{width:.1f}"/>'
-    return f'{line}<path d="{head}" fill="{colour}"/>'
+    near, far = side * _RADIUS, side * _reach(later - earlier)
+    first, last = _ROW * earlier + 3, _ROW * later - 3
+    curve = Path([(near, first), (far, first), (far, last), (near, last)], [Path.MOVETO, *[Path.CURVE4] * 3])
+    axes.add_artist(FancyArrowPatch(path=curve, arrowstyle="-|>", mutation_scale=9, color=colour, lw=width))
 
-
-def _text(x: float, y: float, text: str, style: str) -> str:
-    printable = "".join(letter if letter.isprintable() else " " for letter in text)
-    return f'<text x="{x:.0f}" y="{y + 4:.0f}" {style}>{escape(printable)}</text>'
-
-# %% ../../nbs/4_procedure/details/03_drawing.ipynb #98a7212d
+# %% ../../nbs/4_procedure/details/03_drawing.ipynb #0c0f358e
 @dataclass(frozen=True)
 class Graph:
     """A task's `steps`, its `edges` (from, to, weight) and a `plan`, both as positions in `steps`."""
@@ -49,35 +45,43 @@ class Graph:
     edges: Sequence[tuple[int, int, float]]
     plan: Sequence[int] = ()
 
+    def _margins(self) -> tuple[float, float, float]:
+        """The room for the onward arcs, the place where the labels start, and the place where they end."""
+        spans = [later - earlier for earlier, later, *_ in (*self.edges, *pairwise(self.plan))]
+        labels_start = 0.8 * _reach(min([0, *spans])) + 4
+        # Chinese, Japanese and Korean letters are twice as wide as others.
+        widths = [sum(5.5 if ord(letter) < 0x2E80 else 11 for letter in step[:90]) for step in self.steps]
+        return _reach(max([1, *spans])), labels_start, labels_start + max([250, *widths])
+
+    def _inches(self) -> tuple[float, float]:
+        left, _, right = self._margins()
+        return (left + right) / 72, _ROW * (len(self.steps) + 1) / 72
+
+    def _draw(self, axes: Any) -> None:
+        left, labels_start, right = self._margins()
+        axes.set(xlim=(-left, right), ylim=(_ROW * (len(self.steps) - 0.5), -1.5 * _ROW))
+        axes.text(-left, -_ROW, label(self.title, 90), weight="bold", size=10)
+        for earlier, later, weight in self.edges:
+            _draw_arc(axes, earlier, later, _GREY, 0.3 + 1.6 * min(weight, 1))
+        for earlier, later in pairwise(self.plan):
+            _draw_arc(axes, earlier, later, _ORANGE, 2.2)
+        for place, step in enumerate(self.steps):
+            height = _ROW * place
+            turns = ",".join(str(turn) for turn, planned in enumerate(self.plan, 1) if planned == place)
+            fill, ink = (_ORANGE, _ORANGE) if turns else ("white", "0.15")
+            axes.plot(0, height, "o", markersize=2 * _RADIUS, color=fill, markeredgecolor=_GREY)
+            axes.text(0, height, turns, color="white", size=8, ha="center", va="center_baseline")
+            axes.text(labels_start, height, label(step, 90), color=ink, size=10, va="center_baseline")
+
     def svg(self) -> str:
         """The picture, as the text of an SVG file."""
-        taken = list(pairwise(self.plan))
-        spans = [edge[1] - edge[0] for edge in self.edges] + [later - earlier for earlier, later in taken]
-        x = _reach(max([1, *spans]))
-        left = x + 8 + max([_RADIUS, *(0.8 * _reach(span) for span in spans if span <= 0)])
-        labels = [
-            textwrap.shorten(step, 80, placeholder="…") if " " in step else step[:80] for step in self.steps
-        ]
-        shapes = [_text(8, 14, self.title, 'font-weight="bold"')]
-        shapes += [
-            _arc(x, start, end, _GREY, 0.4 + 2.2 * min(weight, 1)) for start, end, weight in self.edges
-        ]
-        shapes += [_arc(x, start, end, _ORANGE, 3) for start, end in taken]
-        for place, label in enumerate(labels):
-            y = _TOP + _ROW * place
-            turns = ",".join(str(turn) for turn, step in enumerate(self.plan, 1) if step == place)
-            colours = f'fill="{_ORANGE}"' if turns else f'fill="white" stroke="{_GREY}"'
-            shapes.append(f'<circle cx="{x:.0f}" cy="{y}" r="{_RADIUS}" {colours}/>')
-            shapes.append(_text(x, y, turns, 'fill="white" font-size="11" text-anchor="middle"'))
-            shapes.append(_text(left, y, label, f'fill="{_ORANGE if turns else "#222222"}"'))
-        widths = [sum(7 if ord(letter) < 0x2E80 else 13 for letter in label) for label in labels]
-        width = max(left + max(widths, default=0), 8 * len(self.title)) + 16
-        size = f'width="{width:.0f}" height="{_TOP + _ROW * len(labels)}"'
-        style = 'font-family="sans-serif" font-size="13" style="background:white"'
-        return f'<svg xmlns="http://www.w3.org/2000/svg" role="img" {size} {style}>{"".join(shapes)}</svg>'
+        return svg(self._draw, self._inches())
 
     def _repr_svg_(self) -> str:
         return self.svg()
+
+    def _repr_png_(self) -> bytes:
+        return render(self._draw, self._inches(), "png", dpi=150)
 
     def __repr__(self) -> str:
         return f"{self.title}: a graph of {len(self.steps)} steps and {len(self.edges)} edges"
