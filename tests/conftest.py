@@ -9,6 +9,14 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LAP_NB_CACHE", str(tmp_path / "default-cache"))
 
 
+@pytest.fixture
+def notebook_cache(private_cache, tmp_path_factory, monkeypatch):
+    """Several notebooks run the demo, and all workers share one cache for it."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if base.name.startswith("popen-") else base
+    monkeypatch.setenv("LAP_NB_CACHE", str(shared / "notebook-cache"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Settings for `lap_nb.run`, with a cache that all tests share. Do not change the files."""

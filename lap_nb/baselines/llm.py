@@ -30,7 +30,6 @@ from ..problem.training_data import TrainingData
 # %% ../../nbs/5_baselines/07_llm.ipynb #0313d9fc
 def write_prompt(names: Mapping[int, str], examples: Sequence[Sequence[int]], gapped: Sequence[int]) -> str:
     """The question. `names` are the steps to choose from, and `gapped` has `UNKNOWN` for each gap."""
-
     paragraphs = [
         "These are the steps of a task:\n" + "\n".join(f"- {name}" for name in sorted(names.values()))
     ]

@@ -100,6 +100,10 @@ class HsrNetwork(nn.Module):
         direct = torch.cat([direct[:, :1], middle, direct[:, 1:]], dim=1)
         return self.decoder(queries, visual, sources) + direct, visual, queries
 
+    def observe(self, starts: Clips, goals: Clips) -> tuple[Tensor, Tensor]:
+        """The visual tokens (windows, 2, width) of pairs of clips, and the direct scores of their ends."""
+        return self.glimpses(*_observations(starts, goals, self.config.feature_width))
+
     def losses(
         self, features: Tensor, is_goal: Tensor, plans: Tensor, tasks: Tensor, shares: Tensor
     ) -> dict[str, Tensor]:

@@ -97,7 +97,7 @@ class Observer:
         is_goal = torch.tensor([observation.is_goal for observation in observations], dtype=torch.bool)
         if not observations:
             return Clips(torch.zeros(0, self.frames_per_glimpse, 0), is_goal)
-        vectors = [g.video.step_features[g.step] for g in observations if g.video.step_features is not None]
+        vectors = [o.video.step_features[o.step] for o in observations if o.video.step_features is not None]
         features = None
         if not self.encode:
             features = np.zeros((len(observations), self.frames_per_glimpse, 0), np.float32)
@@ -105,7 +105,7 @@ class Observer:
             features, is_goal = np.stack(vectors, dtype=np.float32)[:, None], torch.zeros_like(is_goal)
         elif all(observation.video.feature_file for observation in observations):
             features = _from_feature_files(observations, self.setting)
-        if self.encode and features is not None and not all(g.video.video_file for g in observations):
+        if self.encode and features is not None and not all(o.video.video_file for o in observations):
             return Clips(torch.from_numpy(features), is_goal)
 
         views = _views(observations, self.setting, self.cache)

@@ -79,7 +79,7 @@ class FinalBlock(GatedBlock):
         """Fit the whitening to the last layer's `states` (tokens, width)."""
         states = states.cpu().double()
         variances, axes = torch.linalg.eigh(states.T.cov(correction=0))
-        floor = 0.1 * variances[-len(states) :].median() + 1e-4
+        floor = 0.1 * variances[-len(states) :].median() + 1e-4  # Or the least variances would blow up.
         self.centre.copy_(states.mean(0).float())
         self.whitening.copy_((axes / (variances + floor).sqrt()).float())
 
