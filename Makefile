@@ -23,7 +23,7 @@ export: .venv/ready
 	$(BIN)/nbdev-export
 
 lab: .venv/ready
-	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.app_settings_dir=.jupyter nbs/tour.ipynb
+	$(BIN)/jupyter lab --config=.jupyter/server.py --ServerApp.root_dir=. --LabApp.app_settings_dir=.jupyter nbs/tour.ipynb
 
 figures: .venv/ready
 	$(BIN)/lap-nb figures --dataset "$(DATASET)" $(if $(filter demo,$(DATASET)),,--data "$(DATA)") --out figures

@@ -1,4 +1,4 @@
-"""A private JupyterLab on loopback, started as `make lab` starts it, and headless Chromium to drive it."""
+"""A private JupyterLab on loopback, and headless Chromium to drive it."""
 
 import json
 import os
@@ -37,25 +37,37 @@ def browser_page():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-        page = browser.new_page(viewport={"width": 1250, "height": 1400}, reduced_motion="reduce")
-        page.set_default_timeout(1000 * PATIENCE)
+        context = browser.new_context(viewport={"width": 1440, "height": 900}, reduced_motion="reduce")
+        context.set_default_timeout(1000 * PATIENCE)
+        context.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
         expect.set_options(timeout=1000 * PATIENCE)
-        yield page
+        yield context.new_page()
         browser.close()
 
 
 @contextmanager
-def server(checkout):
-    """The address that `make lab` would open, in a copy of the repository's pages in `checkout`."""
-    for name in ("docs", ".jupyter"):
-        shutil.copytree(ROOT / name, checkout / name)
-    (checkout / "nbs").mkdir(exist_ok=True)
-    for notebook in (ROOT / "nbs").glob("*.ipynb"):
-        shutil.copy(notebook, checkout / "nbs")
+def server(checkout, installed=None):
+    """The tour's address, in the folder `checkout`/nbs.
+
+    That is a copy of the repository's pages, served as `make lab` does. Or else it is what the package
+    `installed` from a wheel copies out, served by a plain `jupyter lab`.
+    """
+    environment = dict(os.environ)
+    if installed:
+        environment["PYTHONPATH"] = str(installed)
+        copy = [sys.executable, "-m", "lap_nb", "notebooks", "nbs"]
+        subprocess.run(copy, cwd=checkout, env=environment, check=True)
+        options = ["--ServerApp.root_dir=.", "nbs/tour.ipynb"]
+    else:
+        for name in ("docs", ".jupyter", "nbs"):
+            shutil.copytree(ROOT / name, checkout / name, ignore=shutil.ignore_patterns("runs", ".ipynb*"))
+        for path in (checkout / "nbs").glob("[1-9]*/*.ipynb"):  # As if they came from another Python.
+            path.write_bytes(re.sub(rb'"version": "3\.[\d.]+"', b'"version": "3.0.0"', path.read_bytes()))
+        options = shlex.split(re.search(r"jupyter lab (.*)", (ROOT / "Makefile").read_text())[1])
     home, token = checkout / ".home", secrets.token_hex(16)
     home.mkdir()
     folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
-    environment = os.environ | {name: str(home / name) for name in folders} | {"JUPYTER_TOKEN": token}
+    environment |= {name: str(home / name) for name in folders} | {"JUPYTER_TOKEN": token}
     command = [
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
         "--expose-app-in-browser",
@@ -63,7 +75,7 @@ def server(checkout):
         "--LabApp.news_url=None",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LanguageServerManager.autodetect=False",
-        *shlex.split(re.search(r"jupyter lab (.*)", (ROOT / "Makefile").read_text())[1]),
+        *options,
     ]
     with (home / "log").open("w") as log:
         process = subprocess.Popen(command, cwd=checkout, env=environment, stdout=log, stderr=log)
@@ -88,13 +100,32 @@ class Lab:
 
     def __init__(self, page, address, checkout):
         self.page, self.checkout = page, checkout
-        page.goto(address)
-        self.wait_for_kernel()
-        page.add_style_tag(
-            content="* {animation: none !important; transition: none !important}"
-        )  # Saves CPU.
-        page.evaluate("jupyterapp.shell.collapseLeft()")
+        self.go_to(address)
         self.kernel = page.evaluate(f"{KERNEL}.id")
+
+    def go_to(self, address):
+        self.page.goto(address)
+        self.wait_for_kernel()
+        self.page.add_style_tag(content="* {animation: none !important; transition: none !important}")
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def restart_kernel(self):
+        """A new process, which knows nothing of the cells that were run."""
+        self.page.evaluate(f"async () => {{ await {NOTEBOOK}.sessionContext.restartKernel() }}")
+        self.wait_for_kernel()
+
+    def cell_with(self, text):
+        """The position of the first code cell that holds `text`."""
+        cells = f"{NOTEBOOK}.model.sharedModel.cells"
+        found = f"text => {cells}.findIndex(c => c.cell_type === 'code' && c.getSource().includes(text))"
+        return self.page.evaluate(found, text)
+
+    def edit_cell(self, old, new):
+        cell = f"{NOTEBOOK}.model.sharedModel.cells[{self.cell_with(old)}]"
+        self.page.evaluate(f"texts => {cell}.setSource({cell}.getSource().replace(...texts))", [old, new])
+
+    def scroll_to(self, index):
+        self.page.evaluate(f"{NOTEBOOK}.content.scrollToItem({index}, 'start')")
 
     @property
     def shown(self):

@@ -2,9 +2,14 @@
 
 import signal
 from contextlib import chdir
+from pathlib import Path
 
 import nbformat
 from execnb.shell import CaptureShell
+
+NBS = Path(__file__).parents[1] / "nbs"
+CHAPTERS = sorted(NBS.glob("[1-9]_*/*.ipynb"))
+TUTORIALS = {name: NBS / f"{name}.ipynb" for name in ("lap_in_one_page", "tour", "own_method", "own_part")}
 
 
 def load(path):

@@ -5,15 +5,12 @@ import base64
 import io
 import json
 import re
-from pathlib import Path
 
 import pytest
-from executing import execute, load
+from executing import CHAPTERS, NBS, execute, load
 from PIL import Image
 
-NBS = Path(__file__).parents[1] / "nbs"
-CHAPTERS = sorted(NBS.glob("[1-9]_*/*.ipynb"))
-TRY = re.compile(r"^(\w+) = .+?  # Try (.+?)(?: or .+|, at which .+)?\.$", re.MULTILINE)
+TRY = re.compile(r"^(\w+) = .+?  # Try (.+?)(?: or .+)?\.$", re.MULTILINE)
 COLUMN = 800  # Pixels.
 
 
@@ -30,13 +27,17 @@ def outputs(notebook):
 
 
 def picture_widths(notebook):
-    pictures = (output["data"]["image/png"] for output in outputs(notebook) if "image/png" in output.get("data", ()))
+    pictures = (
+        output["data"]["image/png"] for output in outputs(notebook) if "image/png" in output.get("data", ())
+    )
     return [Image.open(io.BytesIO(base64.b64decode("".join(picture)))).width for picture in pictures]
 
 
 def shown(notebook):
     """All that a reader sees, but for progress reports, which come and go with the cache."""
-    return [output.get("data") or output["text"] for output in outputs(notebook) if output.get("name") != "stderr"]
+    return [
+        output.get("data") or output["text"] for output in outputs(notebook) if output.get("name") != "stderr"
+    ]
 
 
 @pytest.mark.parametrize("path", CHAPTERS, ids=name)
@@ -86,7 +87,9 @@ def test_stored_pictures_fill_the_column_and_need_no_trust():
 
 
 def test_nothing_shows_a_word_of_our_own_making():
-    ours = re.compile(r"(?<![\w.])(glimpses?|rivals?|departures?|advisers?|givens|lineups?|exhibits?)\b", re.I)
+    ours = re.compile(
+        r"(?<![\w.])(glimpses?|rivals?|departures?|advisers?|givens|lineups?|exhibits?)\b", re.I
+    )
     texts = {name(path): [cell.source for cell in load(path).cells] for path in NBS.rglob("[!.]*.ipynb")}
     texts |= {path.name: [path.read_text(encoding="utf-8")] for path in NBS.parent.glob("docs/*.md")}
     assert {where: found for where, text in texts.items() if (found := ours.findall("\n".join(text)))} == {}

@@ -1,4 +1,4 @@
-"""A new user's session in a real JupyterLab, in headless Chromium: one server, one page and one kernel.
+"""A new user's session in a real JupyterLab and headless Chromium, in a checkout, and in a wheel's copy.
 
 `pytest -s` prints the slider's latency. Set LAP_NB_SCREENSHOTS to a folder to keep pictures of the page.
 """
@@ -6,10 +6,14 @@
 import json
 import shutil
 import statistics
+import time
 
-from browsing import NOTEBOOK, Lab, browser_page, server
+import numpy as np
+import pytest
+from browsing import KERNEL, NOTEBOOK, PATIENCE, Lab, browser_page, server
 from playwright.sync_api import expect
 
+import lap_nb
 from lap_nb.problem.descriptions import GRAPHS
 
 AWKWARD = " <b>for</b> $5 or $6"
@@ -17,8 +21,8 @@ CELLS = [
     f"from lap_nb.problem.dataset import *\nDataset('d', (), (Video('v', {AWKWARD!r}, 'train', ()),))",
     "lap_nb.run(dataset='demo', demo_videos=3, method='procedure', recogniser='truth', out=folder / 'd')\n"
     "lap_nb.explore()",
-    "lap_nb.review_graphs('demo', out='graphs.json', demo_videos=3)",
 ]
+REVIEW = "import lap_nb\nlap_nb.review_graphs('demo', out='graphs.json', demo_videos=3)"
 WAITING_METHOD = """
 import pathlib, time, torch, lap_nb
 from lap_nb.core.messages import progress
@@ -165,68 +169,203 @@ def ask_other_questions(lab):
     page.locator(".lap-question select").select_option(label="What comes next")
     expect(page.locator(".lap-start-end-panel")).to_contain_text("Done so far")
     lab.screenshot("next")
+    page.locator(".lap-run select").select_option(index=0)
+    expect(plans).to_contain_text("cannot say what comes next")
+    expect(page.locator(".lap-question option:checked")).to_have_text("What comes next")
 
 
 def first_graph(lab):
     return GRAPHS.read(lab.checkout / "nbs/graphs.json")[0]
 
 
-def use_review(lab):
-    lab.do("notebook:clear-all-cell-outputs")
-    lab.run_cell(2)
-    review, answer = lab.shown, lab.shown.get_by_label("Answer")
+def wait_for_graph(lab, **fields):
+    deadline = time.monotonic() + PATIENCE
+    while not ((lab.checkout / "nbs/graphs.json").exists() and fields.items() <= first_graph(lab).items()):
+        assert time.monotonic() < deadline, first_graph(lab)
+        time.sleep(0.1)
 
-    def button(name):
-        return review.get_by_role("button", name=name, exact=True)
 
-    review.get_by_placeholder("object", exact=True).last.fill("$5 <b>tea</b> $6")
-    expect(review.locator("svg").filter(has_text="<b>tea</b>")).to_have_count(1)
+class Review:
+    """The graph review in the notebook that `lab` has in front."""
+
+    def __init__(self, lab):
+        self.shown = lab.shown.locator(".lap-review")
+        self.answer, self.status = self.shown.get_by_label("Answer"), self.shown.get_by_role("status")
+        expect(self.status).to_contain_text("This action is")
+
+    def button(self, name):
+        return self.shown.get_by_role("button", name=name, exact=True)
+
+    def retype(self, text):
+        self.answer.select_text()
+        self.answer.press_sequentially(text)
+
+
+def review_with_a_busy_kernel(lab, address):
+    review = Review(lab)
+    review.shown.get_by_placeholder("object", exact=True).last.fill("$5 <b>tea</b> $6")
+    expect(review.shown.locator("svg").filter(has_text="<b>tea</b>")).to_have_count(1)
     with lab.busy_kernel():
-        answer.select_text()
-        answer.press_sequentially("All of it.")
-        button("Save").click()
-    expect(review).to_contain_text("Saved to graphs.json")
+        review.retype("All of it.")
+        review.button("Save").click()
+        expect(review.status).to_contain_text("Waiting for the kernel")
+        review.answer.press_sequentially(" A slip.")
+        review.button("Discard edits").click()
+        review.answer.press_sequentially(" Later.")
+    expect(review.status).to_contain_text("This action is edited")
+    expect(review.answer).to_have_value("All of it. Later.")
     assert (first_graph(lab)["answer"], first_graph(lab)["after"][-1][-1]) == (
         "All of it.",
         "$5 <b>tea</b> $6",
     )
 
-    answer.fill("A")
-    expect(button("Discard edits")).to_be_enabled()
     with lab.busy_kernel():
-        answer.press_sequentially(" slip.")
-        button("Discard edits").click()
-    expect(review).to_contain_text("0 unsaved")
-    lab.wait_until_accepted()
-    expect(answer).to_have_value("All of it.")
+        review.button("Approve").click()
+        review.button("Save").click()
+    expect(review.status).to_contain_text("This action is approved")
+    review.button("Withdraw approval").click()
+    expect(review.status).to_contain_text("0 of 15 approved")
 
-    with GRAPHS.editing(lab.checkout / "nbs/graphs.json") as entries:
-        entries[0]["answer"] = "From another tab."
-    answer.fill("Mine.")
-    button("Save").dblclick(delay=60)
-    expect(button("Save")).to_be_disabled()
-    expect(review).to_contain_text("they wrote 'From another tab.' where you have 'Mine.'")
+    lab.do("docmanager:save")
+    with lab.busy_kernel():
+        review.retype("Saved, and then left.")
+        review.button("Save").click()
+        review.answer.press_sequentially(" Half a thou")
+        lab.page.goto("about:blank")
+    wait_for_graph(lab, answer="Saved, and then left.")
+    lab.go_to(address)
+    expect(Review(lab).answer).to_have_value("Saved, and then left. Half a thou")
+
+
+def review_after_a_restart(lab):
+    lab.restart_kernel()
+    lab.run_cell(0)
+    review = Review(lab)
+    expect(review.answer).to_have_value("Saved, and then left. Half a thou")
+    review.button("Discard edits").click()
+    expect(review.status).to_contain_text("0 unsaved")
+    lab.do("docmanager:save")
+
+
+def review_in_two_tabs(lab, address):
+    other = Lab(lab.page.context.new_page(), address.replace("/lab/", "/lab/workspaces/other/"), lab.checkout)
+    assert other.kernel == lab.page.evaluate(f"{KERNEL}.id")
+    mine, theirs = Review(lab), Review(other)
+    mine.answer.fill("Mine.")
+    theirs.answer.fill("From another tab.")
+    theirs.button("Save").click()
+    expect(theirs.status).to_contain_text("1 unsaved")
+    other.page.close()
+
+    mine.button("Save").dblclick(delay=60)
+    expect(mine.status).to_contain_text("they wrote 'From another tab.' where you have 'Mine.'")
+    expect(mine.button("Save")).to_be_disabled()
     lab.screenshot("warning")
     assert first_graph(lab)["answer"] == "From another tab."
+    mine.button("I have checked").click()
+    mine.button("Approve").dblclick(delay=150)
+    expect(mine.status).to_contain_text("This action is unreviewed. 1 of 15 approved; 0 unsaved")
+    mine.shown.get_by_label("Action", exact=True).select_option(index=0)
+    expect(mine.answer).to_have_value("Mine.")
 
-    button("I have checked").click()
-    button("Approve").dblclick(delay=60)
-    expect(review).to_contain_text("This action is unreviewed. 1 of 15 approved; 0 unsaved")
-    review.get_by_label("Action", exact=True).select_option(index=0)
-    expect(answer).to_have_value("Mine.")
-    button("Withdraw approval").click()
-    expect(review).to_contain_text("0 of 15 approved")
-    assert not any(entry["reviewed"] for entry in GRAPHS.read(lab.checkout / "nbs/graphs.json"))
 
-    answer.fill("Half a thou")
-    expect(review).to_contain_text("1 unsaved")
-    lab.do("notebook:clear-all-cell-outputs")
-    expect(answer).to_have_count(0)
-    lab.run_cell(2)  # A new tool, which has only the disk to go by.
-    expect(answer).to_have_value("Half a thou")
-    button("Discard edits").click()
-    expect(answer).to_have_value("Mine.")
-    lab.screenshot("review")
+def read_chapters_without_running_them(lab):
+    for chapter, drawing in (
+        ("3_hsr/01_graphs", "draw_state(middle"),
+        ("4_procedure/03_written", "written_graph(free)"),
+    ):
+        lab.open(f"nbs/{chapter}.ipynb")
+        lab.wait_until_accepted()
+        lab.scroll_to(lab.cell_with(drawing))
+        picture = lab.shown.locator(".jp-CodeCell", has_text=drawing).locator(".jp-RenderedImage img")
+        expect(picture).to_be_visible()
+        assert picture.bounding_box()["width"] > 750
+        assert not lab.page.evaluate(f"{NOTEBOOK}.context.model.dirty"), "Opening it marked it as changed"
+        lab.screenshot(chapter.replace("/", "-"))
+        lab.do("application:close")
+
+
+def change_a_chapter(lab):
+    lab.open("nbs/5_baselines/01_probe.ipynb")
+    pictures = []
+    for old, new in (("C = 0.05", "C = 0.05"), ("C = 0.05", "C = 0.001")):
+        lab.edit_cell(old, new)
+        lab.do("notebook:run-all-cells")
+        outputs = lab.saved_outputs("nbs/5_baselines/01_probe.ipynb")
+        assert not [out for out in outputs if out.output_type == "error"]
+        pictures.append(outputs[-1]["data"]["image/png"])
+    assert pictures[0] != pictures[1]
+    lab.do("application:close")
+
+
+def explore_after_a_restart(lab, long_steps):
+    """The tour's last cell, alone in a new kernel, on a run whose steps are sentences."""
+    lap_nb.run(**long_steps, method="procedure", out=lab.checkout / "nbs/runs/sentences")
+    lab.restart_kernel()
+    lab.run_cell(lab.cell_with("lap_nb.explore()"))
+    page, graph = lab.page, lab.page.locator(".lap-graph-panel svg")
+    lab.scroll_to(lab.cell_with("lap_nb.explore()"))
+    page.locator(".lap-horizon select").select_option(label="8")
+    page.locator(".lap-question select").select_option(label="What comes next")
+    page.locator(".lap-next").click()
+    expect(page.locator(".lap-plans-panel")).to_contain_text("Step 8")
+    graph.scroll_into_view_if_needed()
+    lab.screenshot("sentences")
+    assert graph.evaluate(
+        """svg => [...svg.querySelectorAll('text')].every(text => {
+            const inner = text.getBoundingClientRect(), outer = svg.getBoundingClientRect();
+            return inner.right <= outer.right && outer.right <= innerWidth && inner.bottom <= outer.bottom;
+        })"""
+    ), "The graph is cropped"
+    assert page.locator(".lap-plans-panel").evaluate(
+        """panel => [...panel.querySelectorAll('td')].every(cell =>
+            [...cell.textContent.matchAll(/[a-z]+/g)].every(word => {
+                const range = new Range();
+                range.setStart(cell.firstChild, word.index);
+                range.setEnd(cell.firstChild, word.index + word[0].length);
+                return range.getClientRects().length === 1;
+            }))"""
+    ), "A word is broken over two lines"
+
+
+@pytest.fixture
+def long_steps(tiny, tmp_path):
+    """Settings for a dataset of one recipe, whose ten steps are long sentences."""
+    folder, rows = tmp_path / "recipe", ["video,action,start,end,split"]
+    (folder / "features").mkdir(parents=True)
+    for video, split in enumerate(["train"] * 4 + ["val", "test"]):
+        noise = np.random.default_rng(video).normal(0, 0.05, (60, 10))
+        np.save(folder / f"features/{video}.npy", np.eye(10).repeat(6, axis=0) + noise)
+        for step in range(10):
+            name = f"Microwave the uncovered ramekin for approximately {step} seconds and stir thoroughly afterwards"
+            rows.append(f"{video},{name},{6 * step + 1},{6 * step + 4},{split}")
+    (folder / "steps.csv").write_text("\n".join(rows))
+    return {name: tiny[name] for name in ("dataset", "text_encoder", "cache")} | {"data": folder}
+
+
+@pytest.fixture(params=["checkout", "wheel"])
+def place(request, tmp_path, notebook_cache):
+    """A page, and the address of the tour."""
+    installed = request.getfixturevalue("installed") if request.param == "wheel" else None
+    with browser_page() as page, server(tmp_path, installed) as address:
+        yield page, address
+
+
+def test_the_book_and_the_tour(place, long_steps, tmp_path):
+    lab = Lab(*place, tmp_path)
+    explore_after_a_restart(lab, long_steps)
+    read_chapters_without_running_them(lab)
+    change_a_chapter(lab)
+
+
+def test_the_graph_review(place, tmp_path):
+    page, address = place
+    lab, address = Lab(page, address, tmp_path), address.replace("tour.ipynb", "review.ipynb")
+    lab.open("nbs/review.ipynb", REVIEW)
+    lab.run_cell(0)
+    review_with_a_busy_kernel(lab, address)
+    review_after_a_restart(lab)
+    review_in_two_tabs(lab, address)
 
 
 def test_a_session_in_jupyterlab(tiny, tmp_path):
@@ -245,5 +384,4 @@ def test_a_session_in_jupyterlab(tiny, tmp_path):
         switch_runs_on_a_failure(lab)
         search_and_override(lab)
         ask_other_questions(lab)
-        use_review(lab)
     assert (tmp_path / "nbs/runs/tour-fast/d/metrics.json").is_file(), "The run has to outlast its kernel"

@@ -5,14 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
-import zipfile
-from pathlib import Path
 
-import pytest
 from children import BRIEF
 from tiny import as_arguments
 
-ROOT = Path(__file__).parents[1]
 PROLOGUE = """
 import os, sys
 
@@ -24,24 +20,6 @@ sys.addaudithook(refuse_the_network)
 from lap_nb.cli import main as cli
 assert cli.__file__.startswith(os.environ["PYTHONPATH"])
 """
-
-
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """The content of a wheel that was built from a source archive."""
-    folder = tmp_path_factory.mktemp("install")
-    for name in ("lap_nb", "nbs", "docs"):
-        shutil.copytree(
-            ROOT / name, folder / "source" / name, ignore=shutil.ignore_patterns("__pycache__", ".*")
-        )
-    for name in ("setup.py", "settings.ini", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, folder / "source")
-    build = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", "--outdir", folder]
-    done = subprocess.run([*build, folder / "source"], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        wheel.extractall(folder / "site")
-    return folder / "site"
 
 
 def python(installed, code, *arguments, **environment):

@@ -8,9 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from executing import CHAPTERS, TUTORIALS
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+# The chapters and the tutorials are run, and checked further, by their own tests.
+OTHERS = [path for path in NOTEBOOKS if path not in CHAPTERS and path not in TUTORIALS.values()]
 
 
 def modules(root):
@@ -29,14 +32,10 @@ def test_the_package_is_in_step_with_the_notebooks(tmp_path):
     assert not stale, "Run `make export`, and delete any module whose notebook is gone"
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.relative_to(ROOT / "nbs").as_posix())
-def test_notebook(path, tmp_path_factory, monkeypatch):
+@pytest.mark.parametrize("path", OTHERS, ids=lambda path: path.relative_to(ROOT / "nbs").as_posix())
+def test_notebook(path, tmp_path_factory, notebook_cache):
     from nbdev.test import test_nb as run_notebook
 
-    # Several notebooks run the demo, and all workers share one cache for it.
-    base = tmp_path_factory.getbasetemp()
-    shared = base.parent if base.name.startswith("popen-") else base
-    monkeypatch.setenv("LAP_NB_CACHE", str(shared / "notebook-cache"))
     if path.parent == ROOT / "nbs":  # These keep their runs beside themselves.
         path = Path(shutil.copy(path, tmp_path_factory.mktemp(path.stem)))
     on_interrupt = signal.getsignal(signal.SIGINT)
@@ -48,3 +47,15 @@ def test_notebook(path, tmp_path_factory, monkeypatch):
 def test_the_run_notebook_keeps_its_parameters_tag():
     cells = json.loads((ROOT / "nbs/run.ipynb").read_text(encoding="utf-8"))["cells"]
     assert sum("parameters" in cell["metadata"].get("tags", []) for cell in cells) == 1
+
+
+def test_every_notebook_names_its_kernel_as_jupyterlab_would():
+    """Otherwise opening it marks it as changed. `make lab` and a copy fill in the version."""
+    from ipykernel.ipkernel import IPythonKernel
+    from ipykernel.kernelspec import get_kernel_dict
+
+    kernel = {"name": "python3"} | {key: get_kernel_dict()[key] for key in ("display_name", "language")}
+    for path in NOTEBOOKS:
+        stored = json.loads(path.read_text(encoding="utf-8"))["metadata"]
+        language = IPythonKernel.language_info | {"version": stored["language_info"]["version"]}
+        assert stored == {"kernelspec": kernel, "language_info": language}, path

@@ -6,13 +6,16 @@
 __all__ = ['portable_files', 'notebooks_folder', 'copy_notebooks', 'execute_notebook']
 
 # %% ../../nbs/lib/jupyter/00_notebooks.ipynb #f8a6995f
+import json
 import logging
 import os
 import posixpath
 import re
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
+from platform import python_version
 from tempfile import TemporaryDirectory
 from threading import Event, Thread
 from typing import Any, TextIO
@@ -49,6 +52,10 @@ def portable_files(notebooks: Path) -> dict[Path, bytes]:
         content = found[name].read_bytes()
         if name.endswith((".ipynb", ".md")):
             content = _moved(content.decode(), name, found).encode()
+        if name.endswith(".ipynb"):
+            notebook = json.loads(content)
+            notebook["metadata"].get("language_info", {})["version"] = python_version()
+            content = json.dumps(notebook, indent=1, ensure_ascii=False).encode()
         files[Path(name.removeprefix("nbs/"))] = content
     return files
 
@@ -64,14 +71,23 @@ def notebooks_folder() -> Path:
     raise LapError(package, "was installed without its notebooks", "Install lap_nb again.")
 
 # %% ../../nbs/lib/jupyter/00_notebooks.ipynb #334c91fe
+def _as_typed(name: Path, content: bytes) -> object:
+    """What a person may have changed. Running or saving a notebook changes much else."""
+    with suppress(ValueError, KeyError, TypeError):
+        if name.suffix == ".ipynb":
+            return ["".join(cell["source"]) for cell in json.loads(content)["cells"]]
+    return content
+
+
 def copy_notebooks(folder: str | Path) -> Path:
     """Copy the notebooks that `folder` lacks into it, and return it."""
     folder, kept = Path(folder).expanduser(), []
     for name, content in portable_files(notebooks_folder()).items():
-        if not os.path.lexists(folder / name):
-            with atomic_path(folder / name) as temporary:
+        copy = folder / name
+        if not os.path.lexists(copy):
+            with atomic_path(copy) as temporary:
                 temporary.write_bytes(content)
-        elif not (folder / name).is_file() or (folder / name).read_bytes() != content:
+        elif not copy.is_file() or _as_typed(name, copy.read_bytes()) != _as_typed(name, content):
             kept.append(name.as_posix())
     if kept:
         say(f"Kept your own version of: {', '.join(kept)}")
@@ -158,8 +174,10 @@ def execute_notebook(
         raise LapError(
             source, "is not one of the notebooks", "`lap-nb notebooks DIR` copies out all there are."
         )
-    for name in [name for name in parameters if not name.isidentifier()]:
-        raise LapError(f"parameter {name!r}", "is not a valid name", "Use letters, digits and underscores.")
+    if invalid := [name for name in parameters if not name.isidentifier()]:
+        raise LapError(
+            f"parameter {invalid[0]!r}", "is not a valid name", "Use letters, digits and underscores."
+        )
     papermill_io.register(_SCHEME, _AtomicFiles())
     logging.getLogger("papermill").addFilter(_worth_showing)
     environment = {"LAP_NB_PROGRESS": "terminal" if log.isatty() else "log", **(environment or {})}
