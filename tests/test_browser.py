@@ -200,6 +200,10 @@ class Review:
         self.answer.select_text()
         self.answer.press_sequentially(text)
 
+    def add(self, text):
+        self.answer.press("End")
+        self.answer.press_sequentially(text)
+
 
 def review_with_a_busy_kernel(lab, address):
     review = Review(lab)
@@ -209,9 +213,9 @@ def review_with_a_busy_kernel(lab, address):
         review.retype("All of it.")
         review.button("Save").click()
         expect(review.status).to_contain_text("Waiting for the kernel")
-        review.answer.press_sequentially(" A slip.")
+        review.add(" A slip.")
         review.button("Discard edits").click()
-        review.answer.press_sequentially(" Later.")
+        review.add(" Later.")
     expect(review.status).to_contain_text("This action is edited")
     expect(review.answer).to_have_value("All of it. Later.")
     assert (first_graph(lab)["answer"], first_graph(lab)["after"][-1][-1]) == (
@@ -230,7 +234,7 @@ def review_with_a_busy_kernel(lab, address):
     with lab.busy_kernel():
         review.retype("Saved, and then left.")
         review.button("Save").click()
-        review.answer.press_sequentially(" Half a thou")
+        review.add(" Half a thou")
         lab.page.goto("about:blank")
     wait_for_graph(lab, answer="Saved, and then left.")
     lab.go_to(address)
@@ -337,7 +341,7 @@ def long_steps(tiny, tmp_path):
         noise = np.random.default_rng(video).normal(0, 0.05, (60, 10))
         np.save(folder / f"features/{video}.npy", np.eye(10).repeat(6, axis=0) + noise)
         for step in range(10):
-            name = f"Microwave the uncovered ramekin for approximately {step} seconds and stir thoroughly afterwards"
+            name = f"Microwave the uncovered ramekin for approximately {step} seconds and stir thoroughly"
             rows.append(f"{video},{name},{6 * step + 1},{6 * step + 4},{split}")
     (folder / "steps.csv").write_text("\n".join(rows))
     return {name: tiny[name] for name in ("dataset", "text_encoder", "cache")} | {"data": folder}

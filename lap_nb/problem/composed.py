@@ -47,7 +47,7 @@ from .timeline import MISREAD
 from .training_data import TrainingData, observe_ends
 from ..video.clips import Clips
 
-
+# %% ../../nbs/1_problem/06_search.ipynb #dd8652dc
 class SearchOptions(Options):
     recogniser: Annotated[str, Slot(Recogniser)] = Field(
         "described", description="What reads the observations."

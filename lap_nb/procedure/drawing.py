@@ -81,7 +81,7 @@ class Graph:
         return self.svg()
 
     def _repr_png_(self) -> bytes:
-        return render(self._draw, self._inches(), "png", dpi=150)
+        return render(self._draw, self._inches(), "png", dpi=200)
 
     def __repr__(self) -> str:
         return f"{self.title}: a graph of {len(self.steps)} steps and {len(self.edges)} edges"
