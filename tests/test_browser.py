@@ -312,6 +312,8 @@ def explore_after_a_restart(lab, long_steps):
     page.locator(".lap-horizon select").select_option(label="8")
     page.locator(".lap-question select").select_option(label="What comes next")
     page.locator(".lap-next").click()
+    expect(page.locator(".lap-start-end-panel")).to_contain_text("Done so far")
+    lab.wait_until_accepted()
     expect(page.locator(".lap-plans-panel")).to_contain_text("Step 8")
     graph.scroll_into_view_if_needed()
     lab.screenshot("sentences")
