@@ -174,7 +174,7 @@ def test_either_of_schemas_split_files_brings_the_other(file, tmp_path):
     for flag, names in ((False, IDS[1:]), (True, IDS[:1])):
         entries = [{"id": {"vid": name, "feature": "/x/other.npy"}, "instruction_len": 2} for name in names]
         put(tmp_path / f"cross_task_data_{flag}.json", entries)
-    dataset = read_benchmark("crosstask", tmp_path, split_file=tmp_path / file)
+    dataset = read_benchmark("crosstask", tmp_path, split_file=str(tmp_path / file))
     assert [video.name for video in dataset.split("test")] == IDS[:1]
 
 
@@ -193,7 +193,8 @@ TABLE = f"crosstask_release/annotations/7_{IDS[0]}.csv"
         (TABLE, "1,1,3\n3,4,5\n", "csv, row 2: .*'3' is not a step"),
         (TABLE, "0,1,3\n", "csv, row 1: .*'0' is not a step"),
         (TABLE, "1,nan,3\n", "csv, row 1: .*cannot run from nan"),
-        (TABLE, "1,1\n", "csv, row 1"),
+        (TABLE, "1,1\n", "csv, row 1: .*a label, a start and an end"),
+        (TABLE, " \n1;1;3\n", "csv, row 2: .*with commas"),
         (TABLE, b"\xff\xfe\x00", "csv(, row 1)?: "),
         ("crosstask_release/tasks_primary.txt", "7\nTea\nurl\n2\nboi", "lists 1 steps, not 2"),
         ("crosstask_release/tasks_primary.txt", "8\nTea\nurl\n1\nboil", "has no task 7"),
@@ -210,7 +211,6 @@ def test_bad_input_names_the_file_and_the_cause(file, content, message, tmp_path
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("taxonomy.xlsx", "PK", "taxonomy.xlsx: is not COIN's taxonomy"),
         ("coin_test_30.json", [{"x": {"annotation": [{"id": "779", "segment": [1, 2]}]}}], "x: .*1 to 778"),
         ("coin_test_30.json", [{"x": {"annotation": [{"id": "1"}]}}], "x: .*'segment' is missing"),
     ],

@@ -7,10 +7,12 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 
 from lap_nb.core.pickles import load_pickle
 from lap_nb.datasets.readers import read_benchmark
+from lap_nb.problem.dataset import Action
 from lap_nb.problem.windows import make_windows
 from lap_nb.video.features import read_features
 
@@ -70,12 +72,24 @@ def test_both_crosstask_vocabularies_name_the_same_steps():
         assert [(apart.actions[s.action].name, apart.actions[s.action].task) for s in twin.steps] == expected
 
 
-@pytest.mark.parametrize(("name", "taxonomy"), [("niv", "niv_taxonomy.json"), ("coin", "taxonomy.xlsx")])
-def test_the_taxonomy_file_is_optional(name, taxonomy, tmp_path):
-    for path in (DATA / name).iterdir():
-        if path.name != taxonomy:
-            (tmp_path / path.name).symlink_to(path)
-    assert read_benchmark(name, tmp_path) == benchmark(name)
+def test_nivs_actions_are_those_of_the_published_taxonomy():
+    tasks = json.loads((DATA / "niv/niv_taxonomy.json").read_text(encoding="utf-8"))
+    published = {
+        int(number): Action(name.strip(), task.split("_", 1)[-1])
+        for task, names in tasks.items()
+        for number, name in names.items()
+    }
+    assert dict(enumerate(benchmark("niv").actions)) == published
+
+
+def test_coins_actions_are_those_of_the_published_taxonomy():
+    sheet = openpyxl.load_workbook(DATA / "coin/taxonomy.xlsx")["target_action_mapping"]
+    published = {
+        int(number) - 1: Action(name.strip(), task.strip(), description=name.strip())
+        for _, task, number, name in sheet.iter_rows(min_row=2, max_col=4, values_only=True)
+        if name
+    }
+    assert dict(enumerate(benchmark("coin").actions)) == published
 
 
 def test_each_captaincook4d_step_has_its_own_vector():

@@ -7,13 +7,10 @@ __all__ = ['COIN', 'read_coin']
 
 # %% ../../nbs/lib/datasets/03_coin.ipynb #139f73f4
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ..core.files import read_json
-from ..core.messages import LapError, first_line
 from lap_nb.datasets.benchmark import (
     S3D_FEATURES,
     Benchmark,
@@ -22,31 +19,10 @@ from lap_nb.datasets.benchmark import (
     shipped_actions,
     understanding,
 )
-from ..problem.dataset import Action, Dataset, Video
-
-# %% ../../nbs/lib/datasets/03_coin.ipynb #63896305
-_ACTIONS = 778
-
-
-def _taxonomy_rows(path: Path) -> list[tuple[Any, ...]]:
-    import openpyxl
-
-    try:
-        with closing(openpyxl.load_workbook(path, read_only=True)) as workbook:
-            return list(workbook["target_action_mapping"].iter_rows(min_row=2, max_col=4, values_only=True))
-    except Exception as error:  # A damaged workbook fails in zipfile, in the XML parser or in openpyxl.
-        cause = f"is not COIN's taxonomy ({first_line(error)})"
-        raise LapError(path, cause, "Fetch it again or delete it, since it is optional.") from error
-
-
-def _read_actions(taxonomy: Path) -> tuple[Action, ...]:
-    if not taxonomy.exists():
-        return tuple(replace(action, description=action.name) for action in shipped_actions("coin"))
-    with understanding(taxonomy, "Fetch it again or delete it, since it is optional."):
-        rows = {int(row[2]): (row[3].strip(), row[1].strip()) for row in _taxonomy_rows(taxonomy) if any(row)}
-        return tuple(Action(*rows[number], description=rows[number][0]) for number in range(1, _ACTIONS + 1))
+from ..problem.dataset import Dataset, Video
 
 # %% ../../nbs/lib/datasets/03_coin.ipynb #c372f0b1
+_ACTIONS = 778
 _LABEL_FILES = ("coin_train_70", "coin_test_30", "COIN", "coin_train", "coin_valid")
 
 
@@ -75,7 +51,8 @@ def read_coin(layout: Layout) -> Dataset:
                         raise ValueError(f"a step's id must be from 1 to {_ACTIONS}")
                     videos[name] = Video(name, str(record["class"]), layout.splits[name], steps)
     ordered = (videos.get(name) or Video(name, "", split, ()) for name, split in layout.splits.items())
-    return Dataset("coin", _read_actions(layout.folder / "taxonomy.xlsx"), tuple(ordered))
+    actions = tuple(replace(action, description=action.name) for action in shipped_actions("coin"))
+    return Dataset("coin", actions, tuple(ordered))
 
 
 COIN = Benchmark(

@@ -67,6 +67,8 @@ def _check_group(group: dict[str, Any], folder: Path) -> None:
 
 # %% ../../nbs/lib/datasets/11_fetch.ipynb #790b28dd
 _LONGEST_WAIT = 600
+_Keep = Callable[[requests.Response], bool]
+_BROKEN = (requests.RequestException, urllib3.exceptions.HTTPError, tarfile.TarError, zlib.error)
 _REMEDY = "Fetch again to continue, name a mirror in LAP_NB_MIRROR, or put the files there yourself."
 
 
@@ -75,7 +77,7 @@ class _Server:
     base: str
     pause: float
 
-    def get(self, url: str, target: Path, keep: Callable[[requests.Response], bool]) -> None:
+    def get(self, url: str, target: Path, keep: _Keep, *, is_optional: bool = False) -> None:
         """Hand the answer for `url` to `keep`, which says whether it was whole. `target` is for messages."""
         retry = urllib3.Retry(total=2, backoff_factor=self.pause)
         with suppress(urllib3.exceptions.MaxRetryError, urllib3.exceptions.InvalidHeader):
@@ -86,6 +88,8 @@ class _Server:
                         if response.ok and keep(response):
                             return
                     answer, status = response.raw, response.status_code
+                    if is_optional and status in (403, 404) and not retry.get_retry_after(answer):
+                        return
                     failure = "it is cut off or changed: its checksum is wrong"
                     if not response.ok:
                         failure = f"the server answered {status}"
@@ -96,12 +100,7 @@ class _Server:
                             break
                 except (requests.ConnectionError, requests.Timeout) as error:
                     failure = f"the server could not be reached: {type(error).__name__}"
-                except (
-                    requests.RequestException,
-                    urllib3.exceptions.HTTPError,
-                    tarfile.TarError,
-                    zlib.error,
-                ):
+                except _BROKEN:
                     failure = "it arrived cut off"
                 retry = retry.increment()
                 retry.sleep(answer)
@@ -109,7 +108,9 @@ class _Server:
         raise LapError(target, f"could not be downloaded from {shown} ({failure})", _REMEDY)
 
 # %% ../../nbs/lib/datasets/11_fetch.ipynb #5af4dbd7
-_GITHUB, _MANY_FILES, _LARGEST_MEMBER = "https://raw.githubusercontent.com", 100, 10**8
+_GITHUB = "https://raw.githubusercontent.com"
+_MANY_FILES = 100
+_LARGEST_MEMBER = 10**8  # Bytes.
 
 
 def _from_archive(server: _Server, commit: str, wanted: dict[str, _File], folder: Path) -> None:
@@ -130,11 +131,7 @@ def _from_archive(server: _Server, commit: str, wanted: dict[str, _File], folder
     repository, _, digits = commit.rpartition("/")
     host = "https://github.com" if server.base == _GITHUB else server.base
     say(f"Taking {len(wanted):,} files from the archive of {repository}.")
-    try:
-        server.get(f"{host}/{repository}/archive/{digits}.tar.gz", folder, unpack)
-    except LapError as error:
-        if not error.cause.endswith(("answered 403)", "answered 404)")):
-            raise
+    server.get(f"{host}/{repository}/archive/{digits}.tar.gz", folder, unpack, is_optional=True)
 
 # %% ../../nbs/lib/datasets/11_fetch.ipynb #a8b2d586
 _FAILURE_LIMIT = 10

@@ -18,11 +18,11 @@ from ..core.messages import LapError, progress, say
 from .rates import Extent
 from .sheets import Problem, quoted, tidy
 from .table import video_name
+from ..problem.settings import CommonSettings
 from ..video.decoding import VIDEO_SUFFIXES, check_video, video_seconds
 from lap_nb.video.features import (
     FEATURE_SUFFIXES,
     RATE_FILES,
-    FeatureLayout,
     feature_shape,
     per_second,
     read_array,
@@ -74,25 +74,29 @@ class Media:
     extents: dict[str, Extent] = field(default_factory=dict)  # Of feature files.
     contents: dict[str, str] = field(default_factory=dict)  # Equal for copies.
 
-    def measure(self, name: str, rate: float | None, layout: FeatureLayout, duration: float = 0) -> None:
+    def measure(self, name: str, settings: CommonSettings, duration: float = 0) -> None:
         """Learn the length of one video's file, or raise if the file is not whole."""
         path = self.files[name]
-        if path.suffix.lower() in FEATURE_SUFFIXES:
-            rows, width = feature_shape(path)[:: -1 if layout == "width-first" else 1]
-            known = rate or stated_rate(path)
-            lacking = duration * (known or 1) - rows
-            if duration and not -1 <= lacking <= max(1, 2 * (known or 0)):
-                known = rows / duration
-            self.extents[name] = Extent(rows, width, known or 1, is_assumed=not (known or duration))
-        self.seconds[name] = self.extents[name].seconds if name in self.extents else video_seconds(path)
+        if path.suffix.lower() not in FEATURE_SUFFIXES:
+            self.seconds[name] = video_seconds(path)
+            return
+        shape = feature_shape(path)
+        rows, width = reversed(shape) if settings.feature_layout == "width-first" else shape
+        rate = settings.feature_rate or stated_rate(path)
+        lacking = duration * (rate or 1) - rows
+        if duration and not -1 <= lacking <= max(1, 2 * (rate or 0)):
+            rate = rows / duration
+        self.extents[name] = Extent(rows, width, rate or 1, is_assumed=not (rate or duration))
+        self.seconds[name] = self.extents[name].seconds
 
 
 def width_problems(files: Mapping[str, Path], extents: Mapping[str, Extent]) -> list[Problem]:
     """An error for each file whose width is not the commonest."""
+    widths = Counter(extent.width for extent in extents.values())
     remedy = "Use one model for all."
+    usual = max(widths, key=lambda width: widths[width], default=0)
     return [
         Problem(files[name], 0, f"is {extent.width} wide, but the usual width here is {usual}", remedy)
-        for usual, _ in Counter(extent.width for extent in extents.values()).most_common(1)
         for name, extent in extents.items()
         if extent.width != usual
     ]
@@ -101,10 +105,9 @@ def width_problems(files: Mapping[str, Path], extents: Mapping[str, Extent]) -> 
 def survey(
     folder: Path,
     durations: Mapping[str, float],
+    settings: CommonSettings,
     *,
     has_features: bool,
-    rate: float | None = None,
-    layout: FeatureLayout = "time-first",
     times: Mapping[str, list[float]] | None = None,
 ) -> Media:
     """Find and open the files in `folder` for the videos of `durations`, which are 0 if not known."""
@@ -121,10 +124,10 @@ def survey(
             if others:
                 cause = f"and {quoted(others[0].name)} could both be video {quoted(name)}"
                 raise LapError(path, cause, "Remove or rename one of them.")
-            media.measure(name, rate, layout, durations[name])
+            media.measure(name, settings, durations[name])
             if has_features:
                 rows = read_array(path)
-                per_second(rows, path, media.extents[name].rate, layout)
+                per_second(rows, path, media.extents[name].rate, settings.feature_layout)  # Refuses NaN.
                 media.contents[name] = fingerprint(rows.squeeze().astype("float32"))
             elif doubt := check_video(path, times[name] if times else ()):
                 media.problems.append(Problem(path, 0, doubt, "Copy it again.", is_error=False))

@@ -14,11 +14,11 @@ from typing import Any
 
 from ..core.cache import open_cache
 from ..core.messages import LapError
-from .custom import READING, dataset_of, inspect_folder, read_custom
+from .custom import FEATURE_SETTINGS, READING, dataset_of, inspect_folder, read_custom
 from .layouts import BENCHMARKS
-from .readers import read_benchmark
+from .readers import in_fold, read_benchmark
 from ..demo.videos import demo_dataset
-from ..problem.dataset import Dataset, fold_split
+from ..problem.dataset import Dataset
 from ..problem.settings import FRAME_SETTINGS, CommonSettings
 from ..written.procedures import dataset_procedures, task_names, with_unfilmed
 
@@ -39,26 +39,14 @@ class Source:
         return "data" in self.takes
 
 
-_FEATURE_SETTINGS = ("feature_rate", "feature_layout", "check_rate")
-
-
 def _folder(settings: CommonSettings, how: str) -> Path:
     if settings.data is None:
         raise LapError(f"dataset {settings.dataset!r}", "needs its folder", f"Give it with --data; {how}.")
     return Path(settings.data)
 
 
-def _in_fold(dataset: Dataset, settings: CommonSettings) -> Dataset:
-    if not (settings.folds and settings.fold):
-        return dataset
-    splits = fold_split(dataset.videos, settings.split_seed, settings.folds, settings.fold)
-    videos = tuple(replace(video, split=splits[video.name]) for video in dataset.videos)
-    notes = dataset.notes | {"split": f"by video, seed {settings.split_seed}"}
-    return replace(dataset, videos=videos, notes=notes, is_seeded=True)
-
-
 def _demo(settings: CommonSettings) -> Dataset:
-    return _in_fold(demo_dataset(open_cache(settings.cache), videos_per_task=settings.demo_videos), settings)
+    return in_fold(demo_dataset(open_cache(settings.cache), videos_per_task=settings.demo_videos), settings)
 
 
 def _custom(settings: CommonSettings) -> Dataset:
@@ -72,10 +60,7 @@ def _benchmark(settings: CommonSettings) -> Dataset:
     if published and settings.folds != published:
         cause = f"cannot be {settings.folds}, as {settings.dataset} has its own {published}"
         raise LapError("setting 'folds'", cause, "Leave it out, and choose one with fold=K.")
-    names = {"vocabulary", "split_file", "per_second", "features", "media", "fold", *_FEATURE_SETTINGS}
-    options = settings.model_dump(include=names)
-    if not published:
-        options["divide"] = partial(_in_fold, settings=settings)
+    options = settings.model_dump(include={*READING, "vocabulary", "split_file", "per_second"})
     return read_benchmark(settings.dataset, folder, **options)
 
 
@@ -108,14 +93,12 @@ def _refuse(settings: CommonSettings, reasons: Mapping[str, str]) -> None:
 
 
 def _idle_before_reading(settings: CommonSettings) -> dict[str, str]:
-    others = {
-        name for source in DATASETS.values() for name in source.takes
-    } & CommonSettings.model_fields.keys()
+    choices = {name for source in DATASETS.values() for name in source.takes}
+    others = choices & CommonSettings.model_fields.keys()
+    names_files = settings.features or settings.media == "videos"
     reasons = {
         "features": "media=videos is set" if settings.media == "videos" else "",
-        "per_second": "features or media chooses other files"
-        if settings.features or settings.media == "videos"
-        else "",
+        "per_second": "features or media chooses other files" if names_files else "",
         "split_file": "the folds divide the videos" if settings.folds else "",
         "horizon": "question=length has plans of 3 to 6 steps" if settings.question == "length" else "",
     }
@@ -127,7 +110,7 @@ def _idle_after_reading(settings: CommonSettings, dataset: Dataset) -> dict[str,
     has_features = any(video.feature_file for video in dataset.videos)
     has_videos = any(video.video_file for video in dataset.videos)
     encodes = has_videos and not has_features and dataset.videos[0].step_features is None
-    reasons = {} if has_features else dict.fromkeys(_FEATURE_SETTINGS, "no feature files are read")
+    reasons = {} if has_features else dict.fromkeys(FEATURE_SETTINGS, "no feature files are read")
     if not encodes:  # A captioner that reads pixels also takes `frame_size`.
         idle = FRAME_SETTINGS - ({"frame_size"} if has_videos else set())
         reasons |= dict.fromkeys(sorted(idle), "no video files are encoded")
@@ -145,14 +128,14 @@ def read_dataset(settings: CommonSettings) -> Dataset:
     _refuse(settings, _idle_before_reading(settings))
     dataset = DATASETS[settings.dataset].read(settings)
     _refuse(settings, _idle_after_reading(settings, dataset))
-    return replace(
-        dataset, find_written=partial(dataset_procedures, path=settings.data, tasks=task_names(dataset))
-    )
+    find_written = partial(dataset_procedures, path=settings.data, tasks=task_names(dataset))
+    return replace(dataset, find_written=find_written)
 
 # %% ../../nbs/lib/datasets/12_registry.ipynb #41aa2465
 def reopen_dataset(settings: CommonSettings) -> Dataset:
     """The videos of a stored run with these `settings`. Their splits may no longer be the run's."""
-    settings, source = settings.model_copy(update={"check_rate": False}), DATASETS[settings.dataset]
+    source = DATASETS[settings.dataset]
+    settings = settings.model_copy(update={"check_rate": False})
     if not source.is_own:
         return source.read(settings)
     found = inspect_folder(_folder(settings, ""), **settings.model_dump(include={*READING}))

@@ -17,7 +17,8 @@ from ..problem.dataset import Dataset, Step, Video
 from ..video.features import read_array, read_matlab
 
 # %% ../../nbs/lib/datasets/13_salads.ipynb #d61d6ae5
-ROWS_A_SECOND, _ACTIONS = 3, 17
+ROWS_A_SECOND = 3
+_ACTIONS = 17
 
 
 def labelled_steps(path: Path) -> tuple[Step, ...]:
@@ -45,9 +46,9 @@ def read_salads(layout: Layout) -> Dataset:
     if foreign := [file for file in published if file.parent.name != fold]:
         cause = f"is not {fold}, and another fold's network was trained on this fold's test videos"
         raise LapError(foreign[0].parent, cause, "Leave out `features`, and each fold finds its own.")
-    folder, videos = layout.folder / _FEATURES / fold, []
+    videos = []
     for name, split in layout.splits.items():
-        path = folder / f"rgb-{name}.avi.mat"
+        path = layout.folder / _FEATURES / fold / f"rgb-{name}.avi.mat"
         steps = labelled_steps(path) if path.exists() else ()
         videos.append(Video(name, "Make a salad", split, steps, group=name.partition("-")[0]))
     return Dataset("50salads", shipped_actions("50salads"), tuple(videos), features_by_fold=bool(published))

@@ -43,8 +43,11 @@ class Problem:
     def place(self) -> str:
         return f"{self.file}, row {self.row}" if self.row else str(self.file)
 
+    def as_error(self) -> LapError:
+        return LapError(self.place, self.cause, self.remedy)
+
     def __str__(self) -> str:
-        return f"{'error' if self.is_error else 'warning'}: {LapError(self.place, self.cause, self.remedy)}"
+        return f"{'error' if self.is_error else 'warning'}: {self.as_error()}"
 
 
 def quoted(value: object) -> str:
@@ -53,7 +56,8 @@ def quoted(value: object) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 # %% ../../nbs/lib/datasets/06_sheets.ipynb #d6b3d217
-MAX_BYTES, MAX_ROWS, HEADER_WITHIN = 50_000_000, 200_000, 100
+MAX_BYTES, MAX_ROWS = 50_000_000, 200_000
+HEADER_WITHIN = 100  # Rows from the top.
 Cell = str | float
 IsHeader = Callable[[Sequence[Cell]], bool]
 
@@ -204,6 +208,7 @@ def decimal_mark(cells: Iterable[str | float], separator: str) -> str:
 
 # %% ../../nbs/lib/datasets/06_sheets.ipynb #dfe78826
 _HOW = "Write seconds (75.5), mm:ss (1:15.5) or hh:mm:ss."
+_TOO_LARGE = "Use seconds, not milliseconds or frames. A spreadsheet turns 25:30 into hours: type 0:25:30."
 
 
 def _seconds(text: str, mark: str) -> float:
@@ -226,8 +231,5 @@ def parse_time(cell: str | float, mark: str = ".") -> float:
     if not seconds >= 0:
         raise ValueError("is negative" if seconds < 0 else "is not a time", _HOW)
     if not seconds < MAX_SECONDS:
-        remedy = (
-            "Use seconds, not milliseconds or frames. A spreadsheet turns 25:30 into hours: type 0:25:30."
-        )
-        raise ValueError("is beyond the limit of 24 hours", remedy)
+        raise ValueError("is beyond the limit of 24 hours", _TOO_LARGE)
     return round(seconds, 6)

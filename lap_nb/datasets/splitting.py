@@ -44,11 +44,9 @@ def _families(groups: Mapping[str, str], contents: Sequence[Mapping[str, str]]) 
         for video, digest in digests.items():
             if (twin := first.setdefault(digest, video)) != video:
                 joined.union(groups[video] or video, groups[twin] or twin)
-    names = {
-        name: min(family, key=lambda name: (len(name), name))
-        for family in joined.to_sets()
-        for name in family
-    }
+    names: dict[str, str] = {}
+    for family in joined.to_sets():
+        names |= dict.fromkeys(family, min(family, key=lambda name: (len(name), name)))
     return {video: names.get(group or video, group) for video, group in groups.items()}
 
 # %% ../../nbs/lib/datasets/15_splitting.ipynb #df628e10
@@ -65,12 +63,11 @@ def _column_problems(
 ) -> Iterator[Problem]:
     numbers, groups = first_rows(rows), agreed(rows, "video", "group")
     for column in ("split", "group"):
-        values, remedy = agreed(rows, "video", column), f"Give every video a {column}, or delete the column."
+        values = agreed(rows, "video", column)
+        remedy = f"Give every video a {column}, or delete the column."
         if any(values.values()):
-            lacking = (video for video in values if not values[video])
-            yield from (
-                Problem(table, numbers[v], f"video {quoted(v)} has no {column}", remedy) for v in lacking
-            )
+            for video in (video for video in values if not values[video]):
+                yield Problem(table, numbers[video], f"video {quoted(video)} has no {column}", remedy)
     for a, b in dict.fromkeys(pair for digests in contents for pair in _parted(digests, splits)):
         cause = f"{quoted(a)} in {splits[a]} and {quoted(b)} in {splits[b]} have identical files"
         yield Problem(table, numbers[b], cause, "Put both in one split, or remove one.")
@@ -102,21 +99,21 @@ def split_videos(
 ) -> tuple[dict[str, Split], dict[str, str]]:
     """The split of each `usable` video, and its group. `contents` are digests of the videos' files."""
     tasks, groups, written = (agreed(rows, "video", column) for column in ("task", "group", "split"))
-    families, remedy = _families(groups, contents), "Mark some videos so, and supply their files."
+    families = _families(groups, contents)
     if settings.folds:
         videos = [Video(name, tasks[name], "train", (), group=families[name]) for name in tasks]
         chosen = fold_split(videos, settings.split_seed, settings.folds, settings.fold or 1)
         remedy = "Supply the missing files, or use fewer folds."
     elif any(written.values()):
         chosen = cast(dict[str, Split], written)
+        remedy = "Give some videos that split in the split column, and supply their files."
     else:
         seeded = _seeded(table, {families[name] or name for name in tasks}, settings.split_seed, problems)
         chosen = {name: seeded[families[name] or name] for name in tasks}
         remedy = "Supply the missing files. It takes two groups or videos, and identical files count as one."
     splits = {name: chosen[name] for name in usable}
-    problems += _column_problems(
-        table, rows, {name: split for name, split in splits.items() if split}, contents
-    )
+    placed = {name: split for name, split in splits.items() if split}
+    problems += _column_problems(table, rows, placed, contents)
     for needed in ("test",) if settings.train_videos == 0 else ("train", "test"):
         if needed not in splits.values():
             problems.append(Problem(table, 0, f"has no usable {needed} video", remedy))

@@ -13,7 +13,7 @@ import io
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -36,11 +36,9 @@ from ..video.decoding import VIDEO_SUFFIXES
 from ..video.features import FEATURE_SUFFIXES
 
 # %% ../../nbs/lib/datasets/07_table.ipynb #034dedea
-_REQUIRED, _OPTIONAL = (
-    ("video", "action", "start", "end"),
-    ("task", "split", "description", "group", "duration"),
-)
-COLUMNS, _TIMES = _REQUIRED + _OPTIONAL, ("start", "end", "duration")
+_REQUIRED = ("video", "action", "start", "end")
+COLUMNS = (*_REQUIRED, "task", "split", "description", "group", "duration")
+_TIMES = ("start", "end", "duration")
 IMPORT_REMEDY = (
     "The table needs the columns video, action, start and end (in seconds). "
     "`lap-nb import` writes it from other forms; see docs/custom-data.md."
@@ -122,16 +120,15 @@ def _read_cell(column: str, cell: Cell, mark: str) -> str | float:
     if column == "video":
         text = video_name(text)
         if re.match(r"/|~/|[A-Za-z]:/|\w+://", text) or ".." in text.split("/") or not text:
-            raise ValueError(
-                "points outside the folder", "Put the file in videos/ or features/ and give its name."
-            )
+            remedy = "Put the file in videos/ or features/ and give its name."
+            raise ValueError("points outside the folder", remedy)
     if column == "split" and text.casefold() not in SPLITS:
         raise ValueError("is not a split", "Write train, val or test.")
     return SPLITS[text.casefold()] if column == "split" else text
 
 # %% ../../nbs/lib/datasets/07_table.ipynb #68d92a3c
 def body_rows(path: Path, sheet: Sheet, problems: list[Problem]) -> Iterator[tuple[int, list[Cell]]]:
-    """The numbered rows below the header, but for those that have slipped."""
+    """The numbered rows below the header, except those whose cells have slipped a column."""
     (_, header), *body = sheet.rows.items()
     if not body:
         raise LapError(path, "has a header but no steps", "Add a row for each step of each video.")
@@ -172,9 +169,8 @@ def _spelling_problems(path: Path, rows: Sequence[Row], column: str) -> Iterator
     usual: dict[str, str] = {}
     preferred = {}
     for name, _ in Counter(getattr(row, column) for row in rows).most_common():
-        preferred[name] = usual.setdefault(
-            unicodedata.normalize("NFKC", name).casefold().rstrip(". 。"), name
-        )
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(". 。")
+        preferred[name] = usual.setdefault(plain, name)
     for row in rows:
         if (name := getattr(row, column)) != preferred[name]:
             cause = f"{column} {quoted(name)} is spelt {quoted(preferred[name])} elsewhere"
@@ -198,7 +194,7 @@ def first_rows(rows: Sequence[Row]) -> dict[str, int]:
 
 
 def _disagreements(path: Path, rows: Sequence[Row], key: str, column: str) -> Iterator[Problem]:
-    chosen: Mapping[str, str] = agreed(rows, key, column)
+    chosen = agreed(rows, key, column)
     reported = set()
     for row in rows:
         name, value = getattr(row, key), getattr(row, column)
@@ -216,8 +212,9 @@ def with_durations(path: Path, rows: Sequence[Row], problems: list[Problem]) -> 
     if sum(abs(row.end - row.start - row.duration) <= 1 for row in later) > len(later) / 2:
         return [replace(row, duration=0) for row in rows]
     durations = {row.video: row.duration for row in reversed(given)}
+    remedy = "Give the whole video's length, in seconds."
     for row in rows:
-        duration, remedy = durations.get(row.video, 0), "Give the whole video's length, in seconds."
+        duration = durations.get(row.video, 0)
         if row.duration not in (0, duration):
             cause = f"video {quoted(row.video)} has two durations, {duration:g} and {row.duration:g}"
             problems.append(Problem(path, row.number, cause, remedy))
@@ -232,7 +229,8 @@ def own_descriptions(path: Path, rows: Sequence[Row], problems: list[Problem]) -
     first: dict[str, Row] = {}
     clashes = [r for r in rows if r.description and first.setdefault(r.description, r).action != r.action]
     shared = {row.description for row in clashes}
-    for row in clashes[:1]:
+    if clashes:
+        row = clashes[0]
         both = f"{quoted(first[row.description].action)} and {quoted(row.action)}"
         cause = f"the description {quoted(row.description)} is the same for {both}, so it is not theirs"
         remedy = f"Shared descriptions ({len(shared):,}) are ignored. Give each action its own, or none."
@@ -244,9 +242,8 @@ def read_table(path: Path) -> tuple[list[Row], list[Problem]]:
     """The steps that could be read, and the problems. Raises if there is no table to speak of."""
     sheet = read_sheet(path, _is_header)
     if sheet is None:
-        raise LapError(
-            path, f"names none of the needed columns in its first {HEADER_WITHIN} rows", IMPORT_REMEDY
-        )
+        cause = f"names none of the needed columns in its first {HEADER_WITHIN} rows"
+        raise LapError(path, cause, IMPORT_REMEDY)
     problems: list[Problem] = []
     rows = own_descriptions(path, list(read_rows(path, sheet, problems)), problems)
     rows = with_durations(path, rows, problems)
@@ -258,13 +255,11 @@ def read_table(path: Path) -> tuple[list[Row], list[Problem]]:
     for key, column in (("video", "split"), ("video", "task"), ("video", "group"), ("action", "description")):
         problems += _disagreements(path, rows, key, column)
     steps: dict[tuple[str, float, float, str], Row] = {}
-    for row in sorted(
-        rows, key=lambda row: (not row.split, not row.task, not row.group, not row.description)
-    ):
+    fullest_first = sorted(rows, key=lambda r: (not r.split, not r.task, not r.group, not r.description))
+    for row in fullest_first:
         if (first := steps.setdefault((row.video, row.start, row.end, row.action), row)) is not row:
-            problems.append(
-                Problem(path, row.number, f"repeats row {first.number}", "It counts once.", False)
-            )
+            cause = f"repeats row {first.number}"
+            problems.append(Problem(path, row.number, cause, "It counts once.", is_error=False))
     return [steps[key] for key in sorted(steps)], sorted(problems, key=lambda problem: problem.row)
 
 # %% ../../nbs/lib/datasets/07_table.ipynb #2404f4cf
