@@ -8,7 +8,7 @@ __all__ = ['score']
 # %% ../../nbs/lib/foreign/00_predictions.ipynb #4c590601
 import json
 import re
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -66,16 +66,10 @@ def _entries(path: Path) -> dict[str, Any]:
             whole = json.loads(text)
     if isinstance(whole, list):
         return {f"{path}, entry {number}": entry for number, entry in enumerate(whole, 1)}
-    if isinstance(whole, dict):
-        is_numbered = all(isinstance(entry, dict) for entry in whole.values())
-        return (
-            {f"{path}, entry {k!r}": v for k, v in whole.items()}
-            if is_numbered
-            else {f"{path}, line 1": whole}
-        )
-    return {
-        f"{path}, line {n}": line for n, line in enumerate(read_lines(path, _SHAPE), 1) if line is not None
-    }
+    if isinstance(whole, dict) and all(isinstance(entry, dict) for entry in whole.values()):
+        return {f"{path}, entry {key!r}": entry for key, entry in whole.items()}
+    lines = [whole] if isinstance(whole, dict) else read_lines(path, _SHAPE)
+    return {f"{path}, line {number}": line for number, line in enumerate(lines, 1) if line is not None}
 
 # %% ../../nbs/lib/foreign/00_predictions.ipynb #4bd629f0
 def _is_ids(value: Any) -> bool:
@@ -93,13 +87,10 @@ def _fault(record: Any, needed: tuple[str, ...]) -> str | None:
         "video": lambda value: isinstance(value, str | int),
         "first_step": lambda value: type(value) is int,
         "probability": lambda value: type(value) in (int, float) and 0 <= value <= 1,
-        "alternatives": lambda value: (
-            isinstance(value, list) and not any(_fault(v, ("plan",)) for v in value)
-        ),
+        "alternatives": lambda some: isinstance(some, list) and not any(_fault(p, ("plan",)) for p in some),
     }
-    wrong = [
-        name for name in valid if (name in needed or name in record) and not valid[name](record.get(name))
-    ]
+    checked = [name for name in valid if name in needed or name in record]
+    wrong = [name for name in checked if not valid[name](record.get(name))]
     return f"has no valid {wrong[0]!r}" if wrong else None
 
 
@@ -133,14 +124,10 @@ def _check_lengths(records: _Records) -> None:
     first = next(iter(records.values()))
     question, horizon = first.get("question", "ends"), len(first["truth"])
     for place, record in records.items():
-        plans = [
-            record["truth"],
-            record["plan"],
-            *(other["plan"] for other in record.get("alternatives", [])),
-        ]
+        others = [other["plan"] for other in record.get("alternatives", [])]
         if record.get("question", "ends") != question:
             raise LapError(place, f"is not of the question {question!r}", "Score one question at a time.")
-        lengths = {len(plan) for plan in plans}
+        lengths = {len(plan) for plan in (record["truth"], record["plan"], *others)}
         if question == "next":  # A plan stops short where the procedure seems finished.
             lengths = {len(record["truth"]), max(lengths)}
         if question != "length" and lengths != {horizon}:
@@ -152,24 +139,24 @@ def _against(path: Path, records: _Records, windows: list[Window], question: str
     remedy = "Match the other code's protocol with --set short_videos=, fold=, split_file= or vocabulary=."
     if len(records) != len(windows) and not all("video" in record for record in records.values()):
         raise LapError(path, f"has {len(records):,} windows, and the split has {len(windows):,}", remedy)
-    waiting: dict[tuple[str, object], deque[int]] = defaultdict(deque)
+    waiting: dict[tuple[str, object], list[int]] = defaultdict(list)
     for index, window in enumerate(windows):
         for key in (window.first_step, window.actions):
             waiting[window.video.name, key].append(index)
     unmatched = dict(enumerate(windows))
     for index, (place, record) in enumerate(records.items()):
         key = record["first_step"] if "first_step" in record else tuple(record["truth"])
-        choices = waiting[str(record["video"]), key] if "video" in record else deque([index])
-        fitting = (i for i in choices if i in unmatched and record.get("truth") == [*windows[i].actions])
-        chosen = next(fitting, next((i for i in choices if i in unmatched), None))
-        if chosen is None:
+        choices = waiting[str(record["video"]), key] if "video" in record else [index]
+        if not (free := [i for i in choices if i in unmatched]):
             raise LapError(place, "repeats a window, or names one that the split lacks", remedy)
-        window = unmatched.pop(chosen)
+        fitting = [i for i in free if record.get("truth") == [*windows[i].actions]]
+        window = unmatched.pop((fitting or free)[0])
         if record.get("truth", [*window.actions]) != [*window.actions]:
             cause = f"has the truth {record['truth']}, where the dataset has {[*window.actions]}"
             raise LapError(place, cause, "Renumber the actions as docs/data.md describes.")
         record |= window_record(window) | ({} if question == "ends" else {"question": question})
-    for window in unmatched.values():
+    if unmatched:
+        window = next(iter(unmatched.values()))
         example = json.dumps([window.video.name, window.first_step])
         raise LapError(path, f"lacks {len(unmatched):,} windows, such as {example}", remedy)
 
@@ -177,6 +164,7 @@ def _against(path: Path, records: _Records, windows: list[Window], question: str
 _PROTOCOL = {"dataset", "horizon", "evaluate_on", "question", "give_task", "short_videos", "vocabulary",
              "split_file", "split_seed", "folds", "fold", "unseen_fold", "unseen_videos",
              "train_videos", "history", *Trial.model_fields}  # fmt: skip
+_SHARES = "Give each plan and alternative its share of the draws as its probability, or leave out draws."
 
 
 def _save(folder: Path, metrics: dict[str, Any], records: list[Record], dataset: Dataset | None) -> None:
@@ -203,10 +191,7 @@ def _distributions(
     if not (dataset and draws):
         return []
     if not all("probability" in plan for r in records for plan in (r, *r.setdefault("alternatives", []))):
-        remedy = (
-            "Give each plan and alternative its share of the draws as its probability, or leave out draws."
-        )
-        raise LapError(path, "lacks the probabilities that PDPP's metrics need", remedy)
+        raise LapError(path, "lacks the probabilities that PDPP's metrics need", _SHARES)
     return add_distributions(records, len(dataset.actions), draws)
 
 
@@ -245,22 +230,23 @@ def score(
         raise LapError("setting 'seed'", f"cannot be {seed!r}", "Give a whole number.")
     records = _read_records(path, has_dataset=bool(settings))
     _check_repeats(records)
-    first, dataset, given, draws = next(iter(records.values())), None, list[str](), None
+    first = next(iter(records.values()))
     question = first.get("question", "ends")
-    known = {
-        "dataset": "unknown",
-        "horizon": len(first["truth" if "truth" in first else "plan"]),
-        "evaluate_on": "test",
-    }
+    horizon = len(first["truth"] if "truth" in first else first["plan"])
+    known = {"dataset": "unknown", "horizon": horizon, "evaluate_on": "test"}
+    dataset = draws = None
+    given: list[str] = []
     if settings:
-        horizon = {} if settings.get("question", question) == "length" else {"horizon": known["horizon"]}
-        chosen = all_settings({"question": question, **horizon, **settings})
+        length = {} if settings.get("question", question) == "length" else {"horizon": horizon}
+        chosen = all_settings({"question": question, **length, **settings})
         dataset = read_dataset(chosen)
         windows = windows_of(scored_videos(dataset, chosen), chosen, chosen.evaluate_on)
         _against(path, records, windows, chosen.question)
         dataset = replace(dataset, videos=training_videos(dataset, chosen, unseen_tasks(dataset, chosen)))
-        known, given = chosen.model_dump(mode="json", include=_PROTOCOL), conditions_of(chosen)
-        uses_test_labels, draws = uses_test_labels or shows_truth(chosen), chosen.draws
+        known = chosen.model_dump(mode="json", include=_PROTOCOL)
+        given = conditions_of(chosen)
+        uses_test_labels = uses_test_labels or shows_truth(chosen)
+        draws = chosen.draws
     _check_lengths(records)
     for number, record in enumerate(records.values(), 1):
         record["video"] = str(record.get("video", f"line {number}"))  # Unnamed, each is resampled on its own.

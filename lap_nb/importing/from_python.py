@@ -20,13 +20,8 @@ import numpy as np
 from ..core.files import cannot_write
 from ..core.messages import LapError
 from ..datasets.sheets import Cell, quoted, tidy
-from lap_nb.datasets.table import (
-    COLUMNS,
-    video_name,
-    write_table,
-)
-from .annotations import Annotations
-from .writing import checked_rows
+from ..datasets.table import COLUMNS, video_name, write_table
+from .annotations import Annotations, checked_rows
 from ..video.decoding import VIDEO_SUFFIXES
 from ..video.features import FEATURE_SUFFIXES, per_second, stated_rate
 
@@ -42,15 +37,16 @@ def _annotations(steps: Any) -> Annotations:
     import pandas as pd
 
     table = pd.DataFrame(steps).rename(columns=lambda name: str(name).strip().lower())
-    if wrong := [name for name in COLUMNS if [*table].count(name) not in (1, int(name in COLUMNS[:4]))]:
+    repeated = {*table.columns[table.columns.duplicated()]}
+    missing = {*COLUMNS[:4]} - {*table}
+    if wrong := [name for name in COLUMNS if name in repeated | missing]:
         cause = f"need one column {wrong[0]}, and have {', '.join(map(quoted, table))}"
         raise LapError("the steps", cause, "Name the columns video, action, start and end (in seconds).")
     table = table.filter(COLUMNS).astype(object)
     found = Annotations(Path("the steps"), "a DataFrame")
     for index, row in zip(table.index, table.where(table.notna(), "").to_dict("records"), strict=True):
-        found.steps.append(
-            {"place": f"the steps, index {index}"} | {str(c): _cell(value) for c, value in row.items()}
-        )
+        cells = {str(column): _cell(value) for column, value in row.items()}
+        found.steps.append({"place": f"the steps, index {index}", **cells})
     return found
 
 # %% ../../nbs/lib/importing/06_from_python.ipynb #b2c6e24c

@@ -49,22 +49,26 @@ def _bare(name: object) -> str:
 
 def _listed(files: Sequence[Path]) -> dict[str, str]:
     splits: dict[str, str] = {}
-    for file, split in ((file, _split_in(file.stem)) for file in files):
-        for line in map(tidy, read_text(file).split("\n") if split else ()):
+    for file in files:
+        if not (split := _split_in(file.stem)):
+            continue
+        for line in map(tidy, read_text(file).split("\n")):
             if line[:1] not in ("", "#") and splits.setdefault(_bare(line), split) != split:
                 raise LapError(file, f"lists {quoted(line)}, as another list does", "Keep it in one split.")
     return splits
 
 
 def _add_listed(files: Sequence[Path], parts: Sequence[Annotations], fold: int | None) -> None:
-    folder, folds = files[0].parent, sorted({n for file in files if (n := _fold_of(file)) is not None})
+    folder = files[0].parent
+    folds = sorted({n for file in files if (n := _fold_of(file)) is not None})
     if fold is not None and fold not in folds:
         raise LapError(folder, f"has no lists for fold {fold}", "Choose a --fold that it has.")
     if folds:
         fold = folds[0] if fold is None else fold
         parts[0].notes.append(f"The split is fold {fold} of {folder.name}/; --fold chooses another.")
     files = [file for file in files if _fold_of(file) in (fold, None)]
-    splits, steps = _listed(files), [step for found in parts for step in found.steps]
+    splits = _listed(files)
+    steps = [step for found in parts for step in found.steps]
     for step in steps:
         step["split"] = step.get("split") or splits.get(_bare(step["video"]), "")
     unnamed = [file for file in files if not _split_in(file.stem)]
@@ -72,9 +76,8 @@ def _add_listed(files: Sequence[Path], parts: Sequence[Annotations], fold: int |
         raise LapError(unnamed[0], "may list a split, but its name does not say which", _RENAME)
     if not any(step["split"] for step in steps):
         cause = f"lists none of the videos, such as {quoted(steps[0]['video'])}"
-        raise LapError(
-            folder, cause, "List one name a line, or move the lists away if they are for other data."
-        )
+        remedy = "List one name a line, or move the lists away if they are for other data."
+        raise LapError(folder, cause, remedy)
 
 # %% ../../nbs/lib/importing/05_official_splits.ipynb #e7fb45df
 def _from_names(parts: Sequence[Annotations]) -> list[str]:
@@ -97,7 +100,8 @@ def add_splits(parts: Sequence[Annotations], fold: int | None) -> None:
     for found, split in zip(parts, _from_names(parts), strict=True):
         for step in found.steps:
             step["split"] = step.get("split") or split
-    home, placed = parts[0].file.absolute().parent, [step["split"] for found in parts for step in found.steps]
+    home = parts[0].file.absolute().parent
+    placed = [step["split"] for found in parts for step in found.steps]
     if placed and not any(placed) and (files := _lists_beside(home)):
         _add_listed(files, parts, fold)
     elif fold is not None:

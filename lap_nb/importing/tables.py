@@ -16,7 +16,7 @@ from ..core.messages import LapError, suggest
 from ..datasets.sheets import Cell, Problem, Sheet, quoted, read_sheet
 from ..datasets.table import COLUMNS, SPLITS, body_rows, heading_words
 from .annotations import Annotations, from_frames, needs_fps, stated_fps
-from .boris import BorisEvents
+from .formats import BorisEvents
 
 # %% ../../nbs/lib/importing/00_tables.ipynb #4738167c
 def _timed(*names: str) -> str:
@@ -39,6 +39,7 @@ _ANY_TABLE = {
     "duration": "duration",
 }
 _OPTIONAL = {"task": "task|task name|activity name", "split": "split|subset"}
+_Columns = dict[str, list[int]]  # For each of our columns, the positions of the cells that make it.
 FILE = "FILE"  # As the video's column, it stands for the name of the table's file.
 
 
@@ -65,16 +66,16 @@ def _is_header(cells: Sequence[Cell], chosen: Mapping[str, str]) -> bool:
     return all(_find(wanted[column], cells) for column in {"action", "start", "end", *chosen})
 
 
-def _columns(path: Path, header: Sequence[Cell], chosen: Mapping[str, str]) -> dict[str, list[int]]:
+def _columns(path: Path, header: Sequence[Cell], chosen: Mapping[str, str]) -> _Columns:
     form, wanted = _form(header)
-    columns, keys = {}, [*map(_key, header)]
+    keys = [*map(_key, header)]
+    columns = {}
     for column, choices in (wanted | dict(chosen)).items():
         found = _find(choices, header)
         if len(found) > 1 and form == "a table":
             both = " and ".join(quoted(header[places[0]]) for places in found)
-            raise LapError(
-                path, f"has {both}, and each could be the {column}", f"Choose with --columns {column}=NAME."
-            )
+            remedy = f"Choose with --columns {column}=NAME."
+            raise LapError(path, f"has {both}, and each could be the {column}", remedy)
         if found:
             if twice := [header[place] for place in found[0] if keys.count(keys[place]) > 1]:
                 raise LapError(path, f"has two columns named {quoted(twice[0])}", "Rename or delete one.")
@@ -82,6 +83,9 @@ def _columns(path: Path, header: Sequence[Cell], chosen: Mapping[str, str]) -> d
     return columns
 
 # %% ../../nbs/lib/importing/00_tables.ipynb #da7329c3
+_NUMBER_THEM = "Number its columns, as in --columns start=1 end=2 action=3+4, and video=N if it has several."
+
+
 def _is_time(cell: Cell) -> bool:
     return isinstance(cell, float) or bool(re.fullmatch(r"-?\d[\d.,:]*(e[-+]?\d+)?", cell, re.IGNORECASE))
 
@@ -91,7 +95,6 @@ def _numbered_sheet(path: Path, chosen: Mapping[str, str]) -> tuple[Sheet, Cell,
     if lacking := [column for column in ("action", "start", "end") if column not in chosen]:
         raise LapError("--columns", f"numbers no column for {lacking[0]}", "Give action, start and end.")
     widest = max(int(part) for choice in chosen.values() for part in choice.split("+"))
-
     start, end = (int(chosen[side].partition("+")[0]) - 1 for side in ("start", "end"))
 
     def is_first(cells: Sequence[Cell]) -> bool:
@@ -102,14 +105,13 @@ def _numbered_sheet(path: Path, chosen: Mapping[str, str]) -> tuple[Sheet, Cell,
 
     if (sheet := read_sheet(path, is_first)) is None:
         return None
-    rows, header = dict(sheet.rows), list[Cell](map(str, range(1, max(map(len, sheet.rows.values())) + 1)))
-    first = rows[min(rows)]
-    units = (
-        ("", "")
-        if _is_time(first[start]) or _is_time(first[end])
-        else (rows.pop(min(rows))[start], first[end])
-    )
-    return replace(sheet, rows={0: header} | rows), *units
+    header: list[Cell] = [str(place + 1) for place in range(max(map(len, sheet.rows.values())))]
+    rows = {0: header} | sheet.rows
+    line, first = next(iter(sheet.rows.items()))
+    if _is_time(first[start]) or _is_time(first[end]):
+        return replace(sheet, rows=rows), "", ""
+    del rows[line]
+    return replace(sheet, rows=rows), first[start], first[end]
 
 
 def _no_such_columns(path: Path, chosen: Mapping[str, str]) -> LapError | None:
@@ -119,10 +121,7 @@ def _no_such_columns(path: Path, chosen: Mapping[str, str]) -> LapError | None:
     first = next(iter(sheet.rows.values()))
     if sum(map(_is_time, first)) >= 2:
         cells = ", ".join(f"{place}={quoted(cell)}" for place, cell in enumerate(first[:20], 1))
-        remedy = (
-            "Number its columns, as in --columns start=1 end=2 action=3+4, and video=N if it has several."
-        )
-        return LapError(path, f"has no header that fits, and begins {cells}", remedy)
+        return LapError(path, f"has no header that fits, and begins {cells}", _NUMBER_THEM)
     for column, wanted in chosen.items():
         if not _find(wanted, first):
             return LapError(path, f"has no column {quoted(wanted)} for {column}", suggest(wanted, first[:40]))
@@ -130,8 +129,9 @@ def _no_such_columns(path: Path, chosen: Mapping[str, str]) -> LapError | None:
     return LapError(path, cause, "Say which is which: --columns video=... action=... start=... end=...")
 
 # %% ../../nbs/lib/importing/00_tables.ipynb #643b1cc3
+_FRAMES = 0.0  # Stands for the rate of frames, as long as that is not known.
 _PER_SECOND = {
-    r"frame": 0.0,
+    r"frame": _FRAMES,
     r"\bss\b": 1.0,  # As in ELAN's "ss.msec".
     r"\bms\b|ms$|msec|milli": 1e3,
     r"\b[uμ]s\b|usec|micro": 1e6,
@@ -149,9 +149,10 @@ def _unit(heading: Cell) -> float | None:
 
 def _rate(path: Path, start: Cell, end: Cell, fps: float | None) -> float | None:
     """How many of the table's times make a second, if that is known. It is 0 for frames at no known rate."""
-    units, columns = {_unit(start), _unit(end)}, f"its columns {quoted(start)} and {quoted(end)}"
-    if 0 in units:
-        return fps or 0
+    units = {_unit(start), _unit(end)}
+    if _FRAMES in units:
+        return fps or _FRAMES
+    columns = f"its columns {quoted(start)} and {quoted(end)}"
     if fps is None and len(units) > 1 and units != {None, 1}:
         raise LapError(path, f"{columns} differ in their unit", "Give --fps N, where N of it make a second.")
     stated = None if len(units) > 1 else units.pop()
@@ -162,16 +163,15 @@ def _rate(path: Path, start: Cell, end: Cell, fps: float | None) -> float | None
 
 
 def _in_seconds(place: str, step: dict[str, Cell], row: Mapping[str, Cell], rate: float | None) -> None:
-    if (
-        rate not in (None, *_PER_SECOND.values()) or rate == 0
-    ):  # They are frames, and the row may have their rate.
+    counts_frames = rate == _FRAMES or rate not in (None, *_PER_SECOND.values())
+    if counts_frames:  # The row may state their rate.
         rate = stated_fps(place, row, rate or None)
         if rate is None:
             raise needs_fps(place, "counts frames")
     step |= {side: from_frames(place, step[side], rate) for side in ("start", "end")}
 
 # %% ../../nbs/lib/importing/00_tables.ipynb #4b3f460f
-def _complete(path: Path, sheet: Sheet, columns: dict[str, list[int]], *, may_lack_video: bool) -> None:
+def _complete(path: Path, sheet: Sheet, columns: _Columns, *, may_lack_video: bool) -> None:
     header, *body = sheet.rows.values()
     for place in sorted({*range(len(header))} - {place for places in columns.values() for place in places}):
         values = {str(row[place]).casefold() for row in body if row[place:] and row != header} - {""}
@@ -179,9 +179,8 @@ def _complete(path: Path, sheet: Sheet, columns: dict[str, list[int]], *, may_la
             columns.setdefault("split", [place])
         elif "video" not in columns and not may_lack_video and len(values) > 1:
             remedy = f"Give --columns video={header[place]}, or video={FILE} if the file is one video."
-            raise LapError(
-                path, f"has no column for the video, unless that is {quoted(header[place])}", remedy
-            )
+            cause = f"has no column for the video, unless that is {quoted(header[place])}"
+            raise LapError(path, cause, remedy)
 
 
 def _joined(cells: Sequence[Cell]) -> Cell:
@@ -189,19 +188,17 @@ def _joined(cells: Sequence[Cell]) -> Cell:
 
 
 def _add_rows(
-    found: Annotations,
-    sheet: Sheet,
-    columns: Mapping[str, list[int]],
-    rate: float | None,
-    chosen: Mapping[str, str],
+    found: Annotations, sheet: Sheet, columns: _Columns, rate: float | None, chosen: Mapping[str, str]
 ) -> None:
-    header, slips, events = next(iter(sheet.rows.values())), list[Problem](), BorisEvents(found, chosen)
+    header = next(iter(sheet.rows.values()))
     keys, form = [*map(_key, header)], _form(header)[0]
+    events = BorisEvents(found, chosen)
+    slips: list[Problem] = []
     for line, cells in body_rows(found.file, sheet, slips):
-        place, row = f"{found.file}, row {line}", [*cells, *[""] * len(header)]
-        step = {"video": found.file.stem} | {
-            c: _joined([row[i] for i in places]) for c, places in columns.items()
-        }
+        place = f"{found.file}, row {line}"
+        row = cells + [""] * (len(header) - len(cells))
+        step = {column: _joined([row[i] for i in places]) for column, places in columns.items()}
+        step.setdefault("video", found.file.stem)
         named = dict(zip(keys, row, strict=False))
         if form == "BORIS":
             events.add(place, step, named)
@@ -213,7 +210,7 @@ def _add_rows(
         _in_seconds(place, step, named, rate)
         found.add(place, **step)
     if slips:
-        raise LapError(slips[0].place, slips[0].cause, slips[0].remedy)
+        raise slips[0].as_error()
     events.check()
 
 
@@ -239,7 +236,8 @@ def read_other_table(path: Path, chosen: Mapping[str, str], fps: float | None) -
         columns.pop("duration", None)
     used = ", ".join(f"{c}={'+'.join(str(header[i]) for i in places)}" for c, places in columns.items())
     found = Annotations(path, f"{_form(header)[0]} ({used})", {"columns", "fps"}, sheet.separator)
-    found.has_unit, found.has_frame_rate = rate is not None, bool(_find("fps|frame rate", header))
+    found.has_unit = rate is not None
+    found.has_frame_rate = bool(_find("fps|frame rate", header))
     found.is_one_video = "video" not in columns
     _add_rows(found, sheet, columns, rate, chosen)
     return found

@@ -37,9 +37,8 @@ _GRAPH = 'Write {"steps": {"1": "boil water", "2": "pour"}, "edges": [[1, 2]]}, 
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} is used twice")
+    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"the key {twice[0]!r} is used twice")
     return dict(pairs)
 
 
@@ -69,9 +68,8 @@ def _graph(text: str, path: Path) -> nx.DiGraph:
     if not nx.is_directed_acyclic_graph(graph):
         cycle = [key for key, _ in nx.find_cycle(graph)]
         shown = " -> ".join(f"{key} ({graph.nodes[key]['text']})" for key in [*cycle, cycle[0]])
-        raise LapError(
-            path, f"has a cycle: {shown}", "Remove one of those edges. List a repeated step twice."
-        )
+        remedy = "Remove one of those edges. List a repeated step twice."
+        raise LapError(path, f"has a cycle: {shown}", remedy)
     return graph
 
 
@@ -89,9 +87,8 @@ def _read_graph(text: str, path: Path) -> Written:
         raise LapError(path, "has fewer than two steps", _GRAPH)
     steps = [graph.nodes[key]["text"] for key in keys]
     verbs = [step.casefold().partition("-") for step in steps]
-    if all(hyphen for _, hyphen, _ in verbs) and any(
-        rest.startswith(verb.strip()) for verb, _, rest in verbs
-    ):
+    repeats_verb = any(rest.startswith(verb.strip()) for verb, _, rest in verbs)
+    if repeats_verb and all(hyphen for _, hyphen, _ in verbs):
         steps = [parse_action(step, "").description for step in steps]  # CaptainCook4D's "Pour-Pour 1 egg".
     places = {key: place for place, key in enumerate(keys)}
     edges = sorted((places[earlier], places[later]) for earlier, later in graph.subgraph(keys).edges)
@@ -111,11 +108,9 @@ def _read_file(path: Path, reading: int | None, known: Collection[str] | None) -
     text = read_text(path, "Give the path of a Markdown, text or task graph file.")
     if not text.strip():
         raise LapError(path, "is empty", 'Write a step a line, as in "1. Boil the water".')
-    return (
-        [_read_graph(text, path)]
-        if path.suffix.lower() == ".json"
-        else find_steps(text, path, reading, known)
-    )
+    if path.suffix.lower() == ".json":
+        return [_read_graph(text, path)]
+    return find_steps(text, path, reading, known)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -198,9 +193,8 @@ def dataset_procedures(
                 nearest = get_close_matches(step, [action.name for action in dataset.actions], 1, 0)
                 cause = f"the step {step!r} of {written.task!r} is no action of the dataset"
                 raise LapError(place, cause, f"Use an action's name or description, such as {nearest[0]!r}.")
-        procedures[written.task] = replace(
-            written, actions=tuple(ids[name_key(step)] for step in written.steps)
-        )
+        actions = tuple(ids[name_key(step)] for step in written.steps)
+        procedures[written.task] = replace(written, actions=actions)
     return procedures
 
 # %% ../../nbs/lib/written/02_procedures.ipynb #3001f60b

@@ -25,9 +25,8 @@ _COLLECTION = re.compile(r"(?i)([^s]s|book)\W*$")
 
 
 def _names(sections: Sections) -> list[Section]:
-    return [
-        section for section in sections if section.opens and section.role == "name" and section.heading.text
-    ]
+    """The sections that open a heading of no known role, which may be a task's name."""
+    return [one for one in sections if one.opens and one.role == "name" and one.heading.text]
 
 
 def _title(sections: Sections) -> Section | None:
@@ -41,15 +40,11 @@ def _title(sections: Sections) -> Section | None:
 def _hint_at_stages(groups: Sequence[Sections]) -> bool:
     for place, (opening, *_) in enumerate(groups):
         later = candidate_lists([section for group in groups[place + 1 : place + 10] for section in group])
-        if opening.level < LABEL and (
-            _STAGE.search(opening.heading.text) or _is_named(opening.heading.text, later)
-        ):
+        heading = opening.heading.text
+        is_named = any(heading.casefold() in item.text.casefold() for one in later for item in one.blocks)
+        if opening.level < LABEL and (_STAGE.search(heading) or is_named):
             return True
     return False
-
-
-def _is_named(heading: str, lists: Sections) -> bool:
-    return any(heading.casefold() in item.text.casefold() for section in lists for item in section.blocks)
 
 # %% ../../nbs/lib/written/01_recipes.ipynb #fa5cf3ee
 def _tasks(sections: Sections, reading: Reading) -> list[Sections]:
@@ -85,22 +80,22 @@ def _notes(task: Sections, steps: Sequence[Block]) -> list[str]:
         if part.is_list and part.blocks[0].line not in lines
     ]
     notes += [f"not steps: what is indented under line {step.line}" for step in steps if step.details]
-    others = [
-        block for part in task for block in [part.heading] * part.opens + part.blocks * (not part.is_list)
-    ]
-    notes += [
-        f"not a step: line {block.line}"
-        for block in others
-        if steps and steps[0].line < block.line < steps[-1].line and block.line not in lines
-    ]
+    others = []
+    for part in task:
+        if part.opens:
+            others.append(part.heading)
+        if not part.is_list:
+            others += part.blocks
+    among = [block for block in others if steps and steps[0].line < block.line < steps[-1].line]
+    notes += [f"not a step: line {block.line}" for block in among if block.line not in lines]
     notes += [
         f"the numbers jump from {before.number} to {step.number} at line {step.line}"
         for before, step in pairwise(steps)
         if before.number and step.number and step.number > before.number + 1
     ]
-    return notes + ["the steps are not a list, so each paragraph or line is one"] * any(
-        s.kind == "prose" for s in steps
-    )
+    if any(step.kind == "prose" for step in steps):
+        notes.append("the steps are not a list, so each paragraph or line is one")
+    return notes
 
 
 def _check_order(task: Sections, steps: Sequence[Block], path: Path) -> None:
@@ -113,7 +108,9 @@ def _check_order(task: Sections, steps: Sequence[Block], path: Path) -> None:
 
 # %% ../../nbs/lib/written/01_recipes.ipynb #1fd115c5
 def _read(sections: Sections, reading: Reading, path: Path) -> list[Written]:
-    tasks, found, passed = _tasks(sections, reading), list[Written](), list[str]()
+    tasks = _tasks(sections, reading)
+    found: list[Written] = []
+    passed: list[str] = []
     if len(tasks) > 1:
         passed += _notes(sections[: sections.index(tasks[0][0])], [])
     for task in tasks:
@@ -122,11 +119,11 @@ def _read(sections: Sections, reading: Reading, path: Path) -> list[Written]:
             passed += _notes(task, [])
             continue
         _check_order(task, steps, path)
-        is_titled = task[0].role == "name" and (
-            len(tasks) > 1 or task[0].level < 2 or _title(task) or not task[0].is_list
-        )
-        title = task[0].heading.text.rstrip(":") if is_titled else ""
-        texts, notes = tuple(step.text for step in steps), (*passed, *_notes(task, steps))
+        opening = task[0]
+        stands_over = len(tasks) > 1 or opening.level < 2 or _title(task) or not opening.is_list
+        title = opening.heading.text.rstrip(":") if opening.role == "name" and stands_over else ""
+        texts = tuple(step.text for step in steps)
+        notes = (*passed, *_notes(task, steps))
         found.append(Written(title or path.stem, texts, chain_edges(len(texts)), notes=notes))
         passed = []
     return [*found[:-1], replace(found[-1], notes=(*found[-1].notes, *passed))] if found else []
@@ -140,10 +137,9 @@ def _in_brief(procedures: Sequence[Written]) -> str:
         f"{brief(p.task)} has {len(p.steps)} steps, from {brief(p.steps[0])} to {brief(p.steps[-1])}"
         for p in procedures
     ]
-    return (
-        "; ".join(told[:4]) + f"; and {len(told) - 4} more tasks" * (len(told) > 4)
-        or "one step, and so no procedure"
-    )
+    if len(told) > 4:
+        told[4:] = [f"and {len(told) - 4} more tasks"]
+    return "; ".join(told) or "one step, and so no procedure"
 
 
 _MAKE_PLAIN = 'put "Steps:" above the steps and "Notes:" above other lists, and give each task a "# heading".'

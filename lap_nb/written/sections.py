@@ -50,9 +50,8 @@ class Section:
     @cached_property
     def size(self) -> float:
         """The usual length of its blocks, in letters. A Chinese character says about as much as three."""
-        return median(
-            sum(3 if east_asian_width(c) == "W" else 1 for c in block.text) for block in self.blocks
-        )
+        texts = (block.text for block in self.blocks)
+        return median(sum(3 if east_asian_width(c) == "W" else 1 for c in text) for text in texts)
 
 
 def _role(heading: Block, above: Sequence[Section]) -> Role:
@@ -68,7 +67,8 @@ def _kind(block: Block) -> str:
 
 
 def _cut(blocks: Sequence[Block]) -> list[Section]:
-    sections, above = [Section(Block("heading", "", 1), "name", opens=True)], list[Section]()
+    sections = [Section(Block("heading", "", 1), "name", opens=True)]
+    above: list[Section] = []  # The headings under which the next block lies, outermost first.
     for block in blocks:
         last = sections[-1]
         if block.kind == "heading":
@@ -85,39 +85,32 @@ def _cut(blocks: Sequence[Block]) -> list[Section]:
 SHORT, CLEARLY_LONGER = 35, 1.7  # Letters, and a ratio of sizes. Both were chosen on real recipes.
 
 
+def _stem(word: str) -> str:
+    return word[:2] if east_asian_width(word[0]) == "W" else word[:4] if len(word) > 4 else word[:3]
+
+
 def _stems(text: str) -> list[str]:
-    words = re.findall(r"[^\W\d_]+", re.split(r"[(（]", text)[0].casefold())
-    return [
-        word[:2] if east_asian_width(word[0]) == "W" else word[:4] if len(word) > 4 else word[:3]
-        for word in words
-    ]
+    return [*map(_stem, re.findall(r"[^\W\d_]+", re.split(r"[(（]", text)[0].casefold()))]
 
 
 def mentioned(things: Sequence[Block], sections: Sequence[Section], share: float = 0) -> set[Block]:
     """Those of `things` that come up in `sections` with more than `share` of their words."""
     text = " ".join(block.text for section in sections for block in section.blocks).casefold()
     stems = {thing: [stem for stem in _stems(thing.text) if len(stem.encode()) > 2] for thing in things}
-    return {
-        thing for thing in things if sum(stem in text for stem in stems[thing]) > share * len(stems[thing])
-    }
+    return {thing for thing, own in stems.items() if sum(stem in text for stem in own) > share * len(own)}
 
 
 def _repeats_things(section: Section, earlier: Sequence[Section]) -> bool:
-    things = {
-        stem
-        for other in earlier
-        if other.is_inventory
-        for item in other.blocks
-        for stem in _stems(item.text)[:1]
-    }
-    quantities = [
-        item for item in section.blocks if re.search(r"\d", item.text) and things & {*_stems(item.text)[:1]}
-    ]
+    listed = [item for other in earlier if other.is_inventory for item in other.blocks]
+    things = {stem for item in listed for stem in _stems(item.text)[:1]}
+    numeric = [item for item in section.blocks if re.search(r"\d", item.text)]
+    quantities = [item for item in numeric if things & {*_stems(item.text)[:1]}]
     return 2 * len(quantities) > len(section.blocks)
 
 
 def _is_inventory(section: Section, earlier: Sequence[Section], later: Sequence[Section]) -> bool:
-    items, later = section.blocks, [other for other in later if other.blocks and other.role != "aside"]
+    items = section.blocks
+    later = [other for other in later if other.blocks and other.role != "aside"]
     if section.role in ("steps", "aside") or items[0].has_box:
         return False
     if section.role == "needs" and section.opens and not section.is_numbered:
@@ -131,17 +124,14 @@ def _is_inventory(section: Section, earlier: Sequence[Section], later: Sequence[
     has_company = later or (not section.is_numbered and any(other.may_be_steps for other in earlier))
     if measured > 0.7 * len(items) or (has_company and amounts > 0.5 * len(items)):
         return True
-    if _repeats_things(section, earlier) and any(
-        other.is_list and other.length > section.length for other in later
-    ):
+    has_longer_list = any(other.is_list and other.length > section.length for other in later)
+    if has_longer_list and _repeats_things(section, earlier):
         return True
     longer = [other for other in later if other.size >= CLEARLY_LONGER * section.size]
     longer = [other for other in longer if other.is_list or len(other.blocks) > 1 or amounts]
-    return (
-        section.size <= SHORT
-        and bool(longer)
-        and (amounts > 0 or 2 * len(mentioned(items, longer, 0.5)) > len(items))
-    )
+    if section.size > SHORT or not longer:
+        return False
+    return amounts > 0 or 2 * len(mentioned(items, longer, 0.5)) > len(items)
 
 # %% ../../nbs/lib/written/03_sections.ipynb #4cabe2e2
 NEARBY = 20  # The sections on either side that bear on one.
@@ -165,11 +155,8 @@ def sections_of(text: str) -> list[Section]:
         earlier = sections[max(0, place - NEARBY) : place]
         later = [*takewhile(_is_in_the_same_task, sections[place + 1 : place + NEARBY])]
         section.is_inventory = section.is_list and _is_inventory(section, earlier, later)
-        if (
-            section.role == "needs"
-            and not section.is_inventory
-            and _follows_the_ingredients(section, earlier, later)
-        ):
+        is_doubtful = section.role == "needs" and not section.is_inventory
+        if is_doubtful and _follows_the_ingredients(section, earlier, later):
             section.role = "name"
         before = next((other for other in earlier[::-1] if other.is_numbered), None)
         if section.is_numbered and before and section.blocks[0].number == (before.blocks[-1].number or 0) + 1:
