@@ -21,6 +21,7 @@ from lap_nb.authoring.graph_writer import EXAMPLE, write_graphs
 from lap_nb.cli.main import main
 from lap_nb.core.cache import Cache
 from lap_nb.core.messages import LapError
+from lap_nb.pretrained.endpoint import Unfinished
 from lap_nb.pretrained.llm import Llm, LocalModel, UnusableReply, open_llm
 from lap_nb.problem.dataset import Action, Dataset, Step, Video
 from lap_nb.problem.descriptions import DESCRIPTIONS, GRAPHS, describe_actions
@@ -366,10 +367,11 @@ def test_local_models_return_only_their_reply(tmp_path, kind):
     model.generation_config = transformers.GenerationConfig(suppress_tokens=[0, 1], decoder_start_token_id=0)
     model.save_pretrained(tmp_path)
     local = LocalModel(str(tmp_path))
-    assert [local(["question question"], (), attempt, 3) for attempt in (0, 1)] == ["reply reply reply"] * 2
+    assert [local(["question question"], (), attempt, 3) for attempt in (0, 1)] == [Unfinished(tokens=12)] * 2
     with pytest.raises(UnusableReply, match="cut off at the limit of 3 tokens"):
         Llm("local", "local", local, Cache(tmp_path / "cache"), max_tokens=3).ask("question", str)
     local._loaded[0].generation_config.eos_token_id = 2
+    assert [local(["question question"], (), attempt, 3) for attempt in (0, 1)] == ["reply"] * 2
     assert Llm("local", "local", local, Cache(tmp_path / "cache")).ask("question", str) == "reply"
     if kind == "decoder":
         with pytest.raises(LapError, match="reads at most 16 tokens"):

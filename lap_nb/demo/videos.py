@@ -75,9 +75,8 @@ def _room(chance: random.Random) -> Image.Image:
     hue, horizon = chance.randrange(360), chance.randint(140, 165)
     image = Image.new("RGB", (WIDTH, HEIGHT), f"hsl({hue}, 30%, {chance.randint(66, 80)}%)")
     pen = ImageDraw.Draw(image)
-    pen.rectangle(
-        (0, horizon, WIDTH, HEIGHT), f"hsl({chance.randint(22, 40)}, 38%, {chance.randint(42, 62)}%)"
-    )
+    wood = f"hsl({chance.randint(22, 40)}, 38%, {chance.randint(42, 62)}%)"
+    pen.rectangle((0, horizon, WIDTH, HEIGHT), wood)
     window, jar = chance.sample([chance.randint(0, 20), chance.randint(226, 246)], 2)
     pen.rectangle((window, 22, window + 44, 84), "#d7ecf7", "#fafafa", 4)
     pen.line((window + 22, 22, window + 22, 84), "#fafafa", 3)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import torch
+from PIL import Image
 
 from ..core.cache import Cache, open_cache
 from ..core.device import CPU, Hardware, seeded
@@ -28,6 +29,7 @@ from lap_nb.pretrained.endpoint import (
     KEY_VARIABLE,
     Endpoint,
     Frames,
+    Reply,
     Unfinished,
     chat_messages,
     completions_url,
@@ -52,20 +54,17 @@ def _load(name: str, hardware: Hardware) -> tuple[Any, Any]:
 
 
 def _prepare(name: str, reader: Any, turns: Sequence[str], frames: Frames) -> Any:
-    from PIL import Image
-
-    messages, sees = chat_messages(turns), hasattr(reader, "image_processor")
+    sees = hasattr(reader, "image_processor")
     if len(frames) and not (sees and reader.chat_template):
-        raise LapError(
-            name, "cannot look at frames", "Leave out --frames, or choose a vision-language chat model."
-        )
+        remedy = "Leave out --frames, or choose a vision-language chat model."
+        raise LapError(name, "cannot look at frames", remedy)
     if not reader.chat_template:
         return reader(text="\n\n".join(turns) + "\n", return_tensors="pt")
+    messages = chat_messages(turns)
     pictures = {}
     if sees:
-        messages = [
-            message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages
-        ]
+        for message in messages:
+            message["content"] = [{"type": "text", "text": message["content"]}]
         messages[0]["content"] = [{"type": "image"} for _ in frames] + messages[0]["content"]
         if getattr(reader.image_processor, "do_image_splitting", False):
             reader.image_processor.do_image_splitting = False  # Tiles would multiply the tokens.
@@ -90,7 +89,7 @@ class LocalModel:
     @torch.no_grad()
     def __call__(
         self, turns: Sequence[str], frames: Frames = (), attempt: int = 0, tokens: int | None = None
-    ) -> str:
+    ) -> Reply:
         with memory_advice(f"running {self.name}", "Choose a smaller model, or one on a server."):
             model, reader = self._loaded
             inputs = _prepare(self.name, reader, turns, frames).to(self.hardware.device)
@@ -99,27 +98,25 @@ class LocalModel:
             limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**20
             if length >= limit:
                 cause = f"reads at most {limit} tokens, and the prompt has {length}"
-                raise LapError(
-                    self.name, cause, "Shorten the how-to text, or choose a model with a longer context."
-                )
+                remedy = "Shorten the how-to text, or choose a model with a longer context."
+                raise LapError(self.name, cause, remedy)
             echoed = 1 if model.config.is_encoder_decoder else length  # The start token, or the whole prompt.
             sampling = {"do_sample": True, "temperature": 0.7} if attempt else {"do_sample": False}
             room = min(tokens or self.first_tokens, limit - echoed)
             with seeded("reply", attempt):
                 written = model.generate(**inputs, **sampling, max_new_tokens=room)[0, echoed:].tolist()
+        ends = model.generation_config.eos_token_id  # One token, a list of them, or None.
+        if written[-1] not in (ends if isinstance(ends, list) else [ends]):
+            return Unfinished(tokens=GROWTH * room if room < limit - echoed else None)
         # The tag that ends any thinking may be a special token, which decoding leaves out.
         tag = getattr(reader, "tokenizer", reader).get_added_vocab().get("</think>")
         answer = written[written.index(tag) + 1 :] if tag in written else written
-        reply = reader.decode(answer, skip_special_tokens=True)
-        ends = model.generation_config.eos_token_id  # One token, a list of them, or None.
-        if written[-1] in (ends if isinstance(ends, list) else [ends]):
-            return reply
-        return Unfinished(reply, tokens=GROWTH * room if room < limit - echoed else None)
-
-# %% ../../nbs/lib/pretrained/04_llm.ipynb #de2910d2
-Answer = TypeVar("Answer")
+        return reader.decode(answer, skip_special_tokens=True)
 
 # %% ../../nbs/lib/pretrained/04_llm.ipynb #1477f2f7
+Answer = TypeVar("Answer")
+
+
 class UnusableReply(LapError):
     """The model answered every time, but never in the form that was asked for."""
 
@@ -130,7 +127,7 @@ class Llm:
 
     name: str
     identity: str
-    reply: Callable[[Sequence[str], Frames, int, int | None], str]
+    reply: Callable[[Sequence[str], Frames, int, int | None], Reply]
     cache: Cache
     max_tokens: int | None = None
     attempts: int = 3
@@ -141,7 +138,8 @@ class Llm:
         stored = self.cache.root / "replies" / f"{key}.json"
         with suppress(LapError, ValueError):
             return parse(str(read_document(stored, "reply").get("reply", "")))
-        turns, fault, tokens = [prompt], "", self.max_tokens
+        turns, fault = [prompt], ""
+        tokens = self.max_tokens
         for attempt in range(self.attempts):
             said = self.reply(turns, frames, attempt, tokens)
             if isinstance(said, Unfinished):
@@ -158,11 +156,8 @@ class Llm:
                 answer = parse(reply)
             except ValueError as error:
                 fault = str(error)
-                turns = [
-                    prompt,
-                    reply or "(nothing)",
-                    f"That cannot be used: {fault}. Give the whole answer again.",
-                ]
+                complaint = f"That cannot be used: {fault}. Give the whole answer again."
+                turns = [prompt, reply or "(nothing)", complaint]
                 continue
             write_document(stored, "reply", {"reply": reply})
             return answer

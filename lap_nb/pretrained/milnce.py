@@ -94,10 +94,8 @@ class _Inception(nn.Module):
 
 # %% ../../nbs/lib/pretrained/00_milnce.ipynb #3867c213
 def _pool(video: Tensor, kernel: tuple[int, int, int], stride: tuple[int, int, int]) -> Tensor:
-    padding = [
-        side for size, step in zip(kernel[::-1], stride[::-1], strict=True) for side in (0, size - step)
-    ]
-    return _max_pool(functional.pad(video, padding), kernel, stride, ceil_mode=True)
+    time, height, width = (size - step for size, step in zip(kernel, stride, strict=True))
+    return _max_pool(functional.pad(video, (0, width, 0, height, 0, time)), kernel, stride, ceil_mode=True)
 
 
 def _fold_cubes(video: Tensor) -> Tensor:
@@ -181,10 +179,9 @@ def load_s3d_encoder(folder: Path | str, hardware: Hardware, *, frame_size: int 
         remedy = "Use an even number from 32 up; the published features use 224."
         raise LapError(f"frame size {frame_size}", "does not suit S3D", remedy)
     published = read_published(Path(folder).expanduser() / "s3d_howto100m.pth", MILNCE_ORIGIN)
+    outputs = published.shape("fc.weight", 2)[0]
     with torch.device("meta"):
-        network = S3d(
-            lambda name: published.shape(f"{name}.conv1.weight", 5)[0], published.shape("fc.weight", 2)[0]
-        )
+        network = S3d(lambda name: published.shape(f"{name}.conv1.weight", 5)[0], outputs)
     for layer in network.modules():
         if isinstance(layer, nn.BatchNorm3d):
             # Without tracking, a layer in eval mode still normalises by the statistics it was given.
@@ -263,10 +260,8 @@ def embed_milnce(texts: Sequence[str], folder: Path | str, hardware: Hardware) -
     encoder = load_milnce_text(folder).to(hardware.device)
     ids = {text: encoder.tokenize(text) for text in texts}
     first_with: dict[frozenset[int], str] = {}
-    twins = [
-        (twin, text) for text in ids if (twin := first_with.setdefault(frozenset(ids[text]), text)) != text
-    ]
-    if twins:
+    pairs = [(first_with.setdefault(frozenset(ids[text]), text), text) for text in ids]
+    if twins := [(first, text) for first, text in pairs if first != text]:
         example = " and ".join(repr(text) for text in twins[0])
         say(f"MIL-NCE cannot tell {len(twins)} of {len(ids)} texts from an earlier one, such as {example}.")
     tokens = torch.tensor([ids[text] for text in texts], dtype=torch.long).reshape(-1, _MAX_WORDS)

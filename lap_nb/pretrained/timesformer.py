@@ -49,9 +49,8 @@ class _DividedAttention(nn.Module):
         return torch.cat([tokens[:, None, :1].expand(-1, groups.shape[1], -1, -1), groups], dim=2)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        query, key, value = (
-            self.qkv(tokens).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).flatten(1, 2)
-        )
+        projected = self.qkv(tokens).unflatten(2, (3, self.heads, -1))  # (batch, tokens, 3, heads, size)
+        query, key, value = projected.permute(2, 0, 3, 1, 4).flatten(1, 2)
         attend = functional.scaled_dot_product_attention
         summary = attend(query[:, :1], key, value)
         patches = attend(self._groups(query), self._with_class(key), self._with_class(value))
@@ -83,9 +82,8 @@ class TimeSformer(nn.Module):
     def __init__(self, config: TimeSformerConfig) -> None:
         super().__init__()
         self.config, width = config, config.width
-        self.patch_embed = nn.ModuleDict(
-            {"proj": nn.Conv2d(3, width, config.patch, config.patch, bias=False)}
-        )
+        projection = nn.Conv2d(3, width, config.patch, config.patch, bias=False)
+        self.patch_embed = nn.ModuleDict({"proj": projection})
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + config.grid**2, width))
         self.temporal_embed = nn.Parameter(0.02 * torch.randn(1, config.frames, width))

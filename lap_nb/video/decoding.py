@@ -104,8 +104,10 @@ _ROUNDING = 1e-3  # Matroska rounds timestamps to milliseconds.
 
 def _needed_frames(stream: Any, times: Sequence[float]) -> Iterator[Any]:
     """Frames from the present position on, less some that are shown at none of the ascending `times`."""
-    limits, recent = [time + _ROUNDING for time in times], deque[float](maxlen=16)
-    decoder, may_drop = stream.codec_context, False
+    limits = [time + _ROUNDING for time in times]
+    recent = deque[float](maxlen=16)  # H.264 reorders at most that many frames.
+    decoder = stream.codec_context
+    may_drop = False
     is_suited = decoder.name == "h264" and stream.container.format.name not in ("avi", "mpeg")
     for packet in stream.container.demux(stream):
         is_wanted = True
@@ -120,8 +122,9 @@ def _needed_frames(stream: Any, times: Sequence[float]) -> Iterator[Any]:
 
 # %% ../../nbs/lib/video/02_decoding.ipynb #9089acbe
 def _timed_frames(stream: Any, times: Sequence[float]) -> Iterator[tuple[float, Any]]:
-    in_decoding_order, origin = stream.container.format.name == "avi", _origin(stream)
-    interval, time = 1 / float(stream.guessed_rate or 25), 0.0
+    in_decoding_order = stream.container.format.name == "avi"
+    interval = 1 / float(stream.guessed_rate or 25)
+    time, origin = 0.0, _origin(stream)
     for frame in _needed_frames(stream, times):
         stamp = frame.dts if in_decoding_order else frame.pts
         time = time + interval if stamp is None else float(stamp * stream.time_base) - origin

@@ -236,9 +236,7 @@ def encode_views(views: Sequence[View], rows: int, encoding: Encoding, cache: Ca
         wanted[view.recording.path].update(moments)
         places.append((view.recording.path, moments))
     keys = {view.recording.path: view.recording.key for view in views}
-    encoder_key = fingerprint(
-        model_identity(pinned(encoding.name)), encoding.frame_size, encoding.hardware.key
-    )
-    folder = frames_folder(cache, encoder_key)
+    weights = model_identity(pinned(encoding.name))
+    folder = frames_folder(cache, fingerprint(weights, encoding.frame_size, encoding.hardware.key))
     vectors = cached_moments(wanted, keys, encoding.vectors, folder)
     return np.array([[vectors[path][moment] for moment in moments] for path, moments in places])

@@ -48,7 +48,8 @@ def decoding_threads() -> int:
 
 def ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map(work, items)`, computed on other threads while the caller is busy."""
-    threads, started = decoding_threads(), deque[Future[Result]]()
+    threads = decoding_threads()
+    started = deque[Future[Result]]()
     pool = ThreadPoolExecutor(threads)
     try:
         for item in items:
@@ -62,7 +63,8 @@ def ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Res
 
 # %% ../../nbs/lib/video/03_feeding.ipynb #36f2d52f
 Request = tuple[Path, Sequence[float]]
-_JOB_FRAMES, _HELD_FRAMES = 6, 64
+_JOB_FRAMES = 6  # The fewest for which a thread opens a video, where there are more to come.
+_HELD_FRAMES = 64  # The most that a thread decodes before they are read.
 
 
 def _jobs(requests: Iterable[Request]) -> Iterator[Request]:
@@ -180,12 +182,11 @@ def stream_clips(clips: Clips, count: int) -> Iterator[NDArray[np.uint8]]:
     """Yield `count` evenly spaced frames of each clip, as (count, height, width, 3)."""
     if clips.frames is None:
         remedy = "Give it video files, or use the default captioner, which works from features."
-        raise LapError(
-            "the captioner", "works from frames, and these observations have only features", remedy
-        )
+        cause = "works from frames, and these observations have only features"
+        raise LapError("the captioner", cause, remedy)
     return ahead(lambda read: read(count), clips.frames)
 
 
 def clip_frames(clips: Clips, count: int) -> list[NDArray[np.uint8]]:
-    """The same, all at once."""
+    """`count` evenly spaced frames of each clip, all at once."""
     return list(stream_clips(clips, count))

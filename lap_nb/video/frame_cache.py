@@ -28,7 +28,7 @@ def content_key(path: Path, cache: Cache) -> str:
     """A digest of a file's content."""
     try:
         status = path.stat()
-        if status.st_size < 2**22:
+        if status.st_size < 2**22:  # Up to 4 MB is quickly read again.
             return file_digest(path)
         stamp = fingerprint(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         note = cache.root / "digests" / f"{stamp}.json"
@@ -36,9 +36,8 @@ def content_key(path: Path, cache: Cache) -> str:
             return read_document(note, "digest")["sha256"]
         digest = file_digest(path)
     except OSError as error:
-        raise LapError(
-            path, f"cannot be read ({error.strerror})", "Check its name and permissions."
-        ) from error
+        cause = f"cannot be read ({error.strerror})"
+        raise LapError(path, cause, "Check its name and permissions.") from error
     write_document(note, "digest", {"sha256": digest})
     return digest
 
@@ -53,7 +52,8 @@ def _checksum(moments: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
 
 def _save(path: Path, vectors: Vectors) -> None:
     order = sorted(vectors)
-    moments, features = torch.tensor(order), torch.from_numpy(np.stack([vectors[moment] for moment in order]))
+    moments = torch.tensor(order)
+    features = torch.from_numpy(np.stack([vectors[moment] for moment in order]))
     save_tensors(path, {"moments": moments, "features": features, "checksum": _checksum(moments, features)})
 
 
@@ -127,11 +127,11 @@ def cached_moments(
     marker = folder / f"{fingerprint(request)}.started"
 
     def work(left: dict[Path, set[int]]) -> Iterator[int]:
-        yield from _extend(left, stores, encode)
-        while video := next(iter(left), None):
-            with locked(stores[video].with_suffix(".lock"), f"the frames of {video.name}"):
-                pass
+        while left:
             yield from _extend(left, stores, encode)
+            if video := next(iter(left), None):
+                with locked(stores[video].with_suffix(".lock"), f"the frames of {video.name}"):
+                    pass  # Getting the lock means that its holder has finished.
 
     if missing:
         total = sum(len(set(moments)) for moments in wanted.values())

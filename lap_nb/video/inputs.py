@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['IMAGE_SUFFIXES', 'Source', 'seconds_from', 'input_seconds', 'is_picture', 'read_image', 'still_reader',
-           'read_input_features', 'fit_features', 'InputReader']
+           'fit_features', 'InputReader']
 
 # %% ../../nbs/lib/video/06_inputs.ipynb #6ec64b84
 from dataclasses import dataclass
@@ -91,21 +91,11 @@ def read_image(path: Path) -> NDArray[np.uint8]:
         raise LapError(path, cause, "Save it again as a JPEG or PNG file.") from error
 
 
-def _repeat(pixels: NDArray[np.uint8], count: int) -> NDArray[np.uint8]:
-    return np.repeat(pixels[None], count, axis=0)
-
-
 def still_reader(pixels: NDArray[np.uint8]) -> FrameReader:
     """A reader whose every frame is `pixels`."""
-    return FrameReader(fingerprint(pixels), partial(_repeat, pixels))
+    return FrameReader(fingerprint(pixels), partial(np.repeat, pixels[None], axis=0))
 
 # %% ../../nbs/lib/video/06_inputs.ipynb #a53deb49
-def read_input_features(path: Path) -> NDArray[np.float32]:
-    """The array in a feature file, which here may also be a single vector."""
-    array = read_array(path)
-    return array if array.ndim == 1 else per_second(array, path)
-
-
 def fit_features(
     array: NDArray[np.generic], is_goal: bool, rows: int, width: int, source: object
 ) -> NDArray[np.float32]:
@@ -124,10 +114,10 @@ def fit_features(
         raise LapError(source, "has NaN or infinite values", "Extract these features again.")
     return features
 
-# %% ../../nbs/lib/video/06_inputs.ipynb #918c2b79
+# %% ../../nbs/lib/video/06_inputs.ipynb #cee60e76
 Source = Path | str | NDArray[np.generic]
 
-# %% ../../nbs/lib/video/06_inputs.ipynb #cee60e76
+
 @dataclass(frozen=True)
 class InputReader:
     """Reads inputs as clips with features (rows, width). A `width` of 0 asks for frames alone."""
@@ -148,7 +138,8 @@ class InputReader:
             raise LapError(path, "is not a file", "Give a video, an image or a .npy file of features.")
         is_still = is_picture(path)
         if not is_still and path.suffix.lower() in FEATURE_SUFFIXES:
-            return self._from_features(read_input_features(path), path)
+            array = read_array(path)  # Here it may also be a single vector.
+            return self._from_features(array if array.ndim == 1 else per_second(array, path), path)
         if self.width and not self.encoding.name:
             cause = "holds pictures, but this run was trained on ready-made features"
             raise LapError(path, cause, GIVE_FEATURES)
@@ -183,9 +174,9 @@ class InputReader:
             if path.suffix.lower() in IMAGE_SUFFIXES:
                 read_image(path)  # It was meant as a picture, so its fault is best told as one.
             raise
-        views, spacing = [View(recording, input_seconds(recording.length, self.is_goal), self.is_goal)], 0
-        if self.spacing and recording.length > self.spacing:
-            spacing = self.spacing
+        views = [View(recording, input_seconds(recording.length, self.is_goal), self.is_goal)]
+        spacing = self.spacing if recording.length > self.spacing else 0
+        if spacing:
             middles = range(spacing // 2, recording.length, spacing)
             views = [View(recording, (second, second, second), False) for second in middles]
         features = np.zeros((len(views), self.rows, 0), np.float32)

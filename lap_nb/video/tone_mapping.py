@@ -16,9 +16,8 @@ PQ, HLG, BT2020 = 16, 18, 9  # The codes of ITU-T H.273, which FFmpeg uses.
 
 
 def _hlg_light(signal: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.where(
-        signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-    )
+    a, b, c = 0.17883277, 0.28466892, 0.55991073  # As BT.2100 names them.
+    return np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - c) / a) + b) / 12)
 
 
 @cache
@@ -27,10 +26,9 @@ def _light(transfer: int) -> NDArray[np.float32]:
     signal = np.linspace(0, 1, 2**16)
     if transfer == HLG:
         return (_hlg_light(signal) / _hlg_light(np.array(0.75))).astype(np.float32)
-    power = signal ** (1 / 78.84375)
-    candelas = 10_000 * ((power - 0.8359375).clip(0) / (18.8515625 - 18.6875 * power)) ** (
-        1 / 0.1593017578125
-    )
+    m1, m2, c1, c2, c3 = 0.1593017578125, 78.84375, 0.8359375, 18.8515625, 18.6875  # As BT.2100 names them.
+    power = signal ** (1 / m2)
+    candelas = 10_000 * ((power - c1).clip(0) / (c2 - c3 * power)) ** (1 / m1)
     return (candelas / 203).astype(np.float32)
 
 # %% ../../nbs/lib/video/07_tone_mapping.ipynb #e74ad154
