@@ -60,6 +60,7 @@ def test_flags_override_a_config_file(tiny, tmp_path):
         (["--dataset", "demo", "--horizon", "2"], "setting 'horizon': cannot be 2"),
         (["--dataset", "demo", "--set", "treshold=1"], "Did you mean 'threshold'"),
         (["--dataset", "demo", "--set", "threshold=nan"], "setting 'threshold'"),
+        (["--dataset", "demo", "--set", "out=elsewhere"], "is not a setting"),
         (["--dataset", "demo", "--device", "cuda:99"], "is not available"),
         (["--dataset", "demo", "--config", "absent.toml"], "absent.toml: cannot be read"),
         (["--dataset", "custom", "--data", "absent"], "absent"),
@@ -70,6 +71,20 @@ def test_bad_input_gets_one_message(arguments, message, tmp_path, capsys):
     assert main(["run", "--out", str(tmp_path / "run"), *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "evaluate RUN --set run=other",
+        "figures --out here --set cached_only=true",
+        "reproduce --out here --set jobs=2",
+        "score predictions.jsonl --set name=mine",
+    ],
+)
+def test_set_does_not_stand_in_for_a_commands_own_arguments(command, capsys):
+    assert main(command.split()) == 1
+    assert "is not a setting" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("method", [name for name in METHODS if not uses_labels(default_settings(name))])

@@ -107,6 +107,33 @@ def test_the_doctor_tells_a_sound_device_from_a_wrong_or_a_broken_one(monkeypatc
     assert f"torch {torch.__version__}" in report and "float32, as mixed precision is off" in report
 
 
+OWN_METHOD = """
+import torch
+import lap_nb
+
+class Forgetful(lap_nb.Method):
+    def fit(self, data):
+        pass
+    def plan(self, starts, goals):
+        return torch.zeros(len(starts), 3, dtype=torch.long)
+
+class Saved(Forgetful):
+    def save(self, folder):
+        pass
+    def restore(self, folder):
+        pass
+"""
+
+
+@pytest.mark.parametrize("name", ["Forgetful", "Saved"])
+def test_the_doctor_tries_a_method_of_your_own(name, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(OWN_METHOD)
+    status = main(["doctor", "--device", "cpu", "--method", f"{tmp_path}/mine.py:{name}"])
+    report = capsys.readouterr().out
+    assert status == 0, report
+    assert ("saves no model" in report) == (name == "Forgetful")
+
+
 def test_a_device_that_only_rounds_otherwise_is_sound(monkeypatch, capsys):
     propose = PlanDiffusion.propose
 

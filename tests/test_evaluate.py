@@ -103,6 +103,16 @@ def test_other_data_is_matched_by_name(trained, other, tmp_path):
         lap_nb.evaluate(trained["lookup"], data=data, out=tmp_path / "labels")
 
 
+def test_a_run_on_few_videos_needs_no_training_video_in_other_data(tiny, other, tmp_path):
+    run = lap_nb.run(out=tmp_path / "run", method="lookup", train_videos=2, **tiny)
+    assert lap_nb.evaluate(run, data=other(), out=tmp_path / "out").metrics["windows"] == 16
+
+
+def test_the_seed_that_chose_a_runs_few_videos_is_not_refused(tiny, tmp_path):
+    run = lap_nb.run(out=tmp_path / "run", method="lookup", train_videos=2, split_seed=1, **tiny)
+    assert lap_nb.evaluate(run, out=tmp_path / "out").predictions == run.predictions
+
+
 def test_true_ends_are_given_in_the_models_own_numbers(trained, other, tmp_path):
     data = other(lambda table: table.replace("warm toast", "Warm toast"))
     run = lap_nb.evaluate(trained["lookup"], data=data, out=tmp_path / "out")

@@ -165,6 +165,12 @@ def test_annotations_alone_give_the_methods_that_need_no_pictures(tiny, tmp_path
     )
 
 
+def test_the_command_of_a_bare_figure_can_be_pasted(drawn, tmp_path):
+    _, *command = shlex.split(entries(drawn)["custom-labels"]["command"])
+    assert main([*command, "--out", str(tmp_path)]) == 0
+    assert (tmp_path / "custom-labels-bare.png").exists()
+
+
 def test_a_run_is_not_found_after_its_data_or_the_code_changes(own, monkeypatch):
     folder = Study(own).run(method="probe").folder
     assert Study(own, cached_only=True).run(method="probe").folder == folder

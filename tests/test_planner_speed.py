@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from lap_nb.benchmarks.models import planning_benchmark, unet_twins
+from lap_nb.benchmarks.pairs import plan_ends_benchmark, unet_twins
 from lap_nb.core.device import CPU, seeded
+from lap_nb.datasets.readers import read_benchmark
 from lap_nb.lap.planner.conditions import Conditions
 from lap_nb.lap.planner.convolutions import ShortConv
 from lap_nb.lap.planner.denoiser import PlannerConfig
+from lap_nb.problem.windows import make_windows
 
 DATA = Path(__file__).parents[2] / "shared/data"
 
@@ -47,7 +49,9 @@ def test_outputs_and_every_gradient_match_conv1d(horizon):
 
 @pytest.mark.skipif(not DATA.exists(), reason="needs the real annotations")
 def test_crosstask_plans_match_one_pass_a_window():
-    plain, ours = planning_benchmark(DATA, CPU, width=16, limit=150)
+    dataset = read_benchmark("crosstask", DATA / "crosstask")
+    plans = torch.tensor([window.actions for window in make_windows(dataset.split("test"), 3)[:150]])
+    plain, ours = plan_ends_benchmark(plans[:, [0, -1]], len(dataset.actions), CPU, width=16)
     expected = plain()
     assert expected.shape == (150, 3)
     assert torch.equal(ours(), expected)

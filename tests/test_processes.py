@@ -15,7 +15,7 @@ from published_models import write_lavila, write_llava, write_tokenizer
 from tiny import as_arguments
 
 import lap_nb
-from lap_nb.cli import running
+from lap_nb.cli import commands
 from lap_nb.core import training
 from lap_nb.core.device import Team, current_team
 from lap_nb.core.training import Schedule, TrainingState
@@ -139,24 +139,20 @@ def test_captioners_that_read_pixels_do_too(kind, options, tmp_path):
 
 @pytest.mark.parametrize("shards", [2, 3])
 def test_shards_may_touch_different_weights_and_terms(shards, options, tmp_path):
-    def run(arguments):
+    def run(out, **settings):
         torch.manual_seed(0)
         model = torch.nn.ParameterList([torch.randn(size, 2) for size in (2, 3, 4, 5)])
 
         def loss(indices, step):
             return {f"term {int(indices)}": model[int(indices)].square().sum()}
 
-        arguments.out.mkdir(exist_ok=True)
+        out.mkdir(exist_ok=True)
         schedule = Schedule(3, shards, 0.1, weight_decay=0.5, clip_norm=1, shards=shards)
-        print(
-            sorted(
-                training.train(model, loss, shards, schedule, name="toy", folder=arguments.out)[-1].items()
-            )
-        )
+        print(sorted(training.train(model, loss, shards, schedule, name="toy", folder=out)[-1].items()))
 
-    statuses, said = pair(tmp_path / "team", options, lambda rank: setattr(running, "run", run))
+    statuses, said = pair(tmp_path / "team", options, lambda rank: setattr(commands, "run", run))
     assert statuses == (0, 0), said
-    assert said[0] == said[1] == finish(tmp_path / "alone", options, lambda: setattr(running, "run", run))
+    assert said[0] == said[1] == finish(tmp_path / "alone", options, lambda: setattr(commands, "run", run))
     team, one = (load_tensors(tmp_path / name / "weights.safetensors") for name in ("team", "alone"))
     torch.testing.assert_close(team, one, rtol=0, atol=0)
 

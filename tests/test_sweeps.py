@@ -23,7 +23,7 @@ from submitit.slurm.slurm import SlurmInfoWatcher, SlurmJob
 
 import lap_nb
 from lap_nb.batch import launching
-from lap_nb.batch.slurm import run_on_slurm, slurm_options
+from lap_nb.batch.launching import run_on_slurm, slurm_options
 from lap_nb.cli.main import main
 from lap_nb.core.cache import locked
 from lap_nb.jupyter.notebooks import execute_notebook, notebooks_folder
@@ -321,7 +321,7 @@ def test_a_job_is_waited_for_until_it_is_dead(answers, accounting, state, slurm,
     for name, script in scripts.items():
         (slurm / name).write_text(f'#!/bin/sh\ncd "$(dirname "$0")"\n{script}')
     (slurm / "answers").write_text(answers.replace(" ", "\n") + "\nnot asked\n")
-    monkeypatch.setattr("lap_nb.batch.slurm.POLL_SECONDS", 0)
+    monkeypatch.setattr(launching, "POLL_SECONDS", 0)
     monkeypatch.setattr(SlurmJob, "watcher", SlurmInfoWatcher())
     ((_, outcome),) = run_on_slurm([{"out": "x"}], tmp_path / "logs", slurm_options({"wckey": "ours"}))
     assert f"job 7 ended with no result, in the state {state}. See" in outcome

@@ -51,7 +51,8 @@ def planner_transfers(denoiser: str) -> float:
     fields = fast_recipe(256, actions=50, horizon=4)[0] if denoiser == "mlp" else {}
     fields |= {"denoiser": denoiser, "width": 32}
     planner = PlanDiffusion(PlannerConfig(50, 4, 16, **fields))
-    starts, goals, plans = *torch.randn(2, 256, 16), torch.randint(50, (256, 4))
+    starts, goals = torch.randn(2, 256, 16)
+    plans = torch.randint(50, (256, 4))
     return step_transfers(planner, denoising_examples(planner, starts, goals, plans, None, DEVICE), 64)
 
 # %% ../../nbs/lib/benchmarks/05_transfers.ipynb #ca79f14a

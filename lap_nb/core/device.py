@@ -133,12 +133,10 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
             raise trouble from error
         remedy = "Use device=cpu." if device == "auto" else "Use device=auto or device=cpu."
         if "no kernel image" in str(error):
-            remedy = (
-                f"This torch was not built for that card. Install one that was {_BUILDS}, or use device=cpu."
-            )
-        raise LapError(
-            f"device {wanted!r}", f"is not available here ({first_line(error)})", remedy
-        ) from error
+            remedy = f"This torch was not built for that card. Install one that was {_BUILDS}."
+            remedy += " Or use device=cpu."
+        cause = f"is not available here ({first_line(error)})"
+        raise LapError(f"device {wanted!r}", cause, remedy) from error
     dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
     name = _best_precision(chosen) if precision == "auto" else precision
     if name not in dtypes:

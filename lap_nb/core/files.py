@@ -57,7 +57,8 @@ RUN_FILES = ("metrics.json", "predictions.jsonl", "actions.json", "captions.json
 
 def check_output(out: Path, *inputs: str | Path | None) -> None:
     """Refuse an `out` that is one of `inputs`, a file in a folder among them, or a part of a run."""
-    target, remedy = out.expanduser().resolve(), "Choose another --out."
+    target = out.expanduser().resolve()
+    remedy = "Choose another --out."
     places = [target, *target.parents]
     sources = [Path(source).expanduser() for source in inputs if source]
     if target.is_file() and any(place.samefile(s) for place in places for s in sources if s.exists()):
@@ -135,11 +136,9 @@ def read_json(path: Path, remedy: str = "Correct the file, or restore it from it
         raise LapError(path, f"is not valid JSON ({first_line(error)})", remedy) from error
 
 # %% ../../nbs/lib/core/01_files.ipynb #e2857ac0
-def write_document(
-    path: Path, kind: str, content: Mapping[str, Any], version: int = 1, write: Writer = write_text
-) -> None:
+def write_document(path: Path, kind: str, content: Mapping[str, Any], version: int = 1) -> None:
     """Write `content` as version `version` of the format `lap_nb.<kind>`."""
-    write_json(path, {"format": f"lap_nb.{kind}", "version": version, **content}, write)
+    write_json(path, {"format": f"lap_nb.{kind}", "version": version, **content})
 
 
 def read_document(path: Path, kind: str, newest: int = 1) -> dict[str, Any]:

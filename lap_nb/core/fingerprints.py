@@ -44,7 +44,7 @@ def _content(path: Path) -> Any:
     if path.is_dir():
         return {child.name: _content(child) for child in path.iterdir() if not child.name.startswith(".")}
     status = path.stat()
-    if status.st_size < 2**24:  # A quick rewrite can keep its time stamp, and small files are cheap.
+    if status.st_size < 16 * 2**20:  # A quick rewrite can keep its time stamp, and small files are cheap.
         return file_digest(path)
     return _remembered_digest(path.resolve(), (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
@@ -84,15 +84,15 @@ def _bare(source: str | bytes) -> ast.Module:
 @cache
 def _read(module: str, source: bytes) -> tuple[str, list[str]]:
     """A digest of a module's source, and the modules of ours that it imports."""
-    tree, package = _bare(source), module.rpartition(".")[0]
+    tree = _bare(source)
+    package = module.rpartition(".")[0]
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             base = resolve_name("." * node.level + (node.module or ""), package)
             names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
-    return fingerprint(ast.unparse(tree)), [
-        n for n in names if n.startswith("lap_nb.") and _file(n).is_file()
-    ]
+    ours = [name for name in names if name.startswith("lap_nb.") and _file(name).is_file()]
+    return fingerprint(ast.unparse(tree)), ours
 
 # %% ../../nbs/lib/core/04_fingerprints.ipynb #ac8610f5
 _THIS_PROCESS = uuid.uuid4().hex
@@ -104,7 +104,8 @@ def is_ours(code: Any) -> bool:
 
 
 def _modules_digest(modules: Iterable[str]) -> str:
-    waiting, digests = list(modules), {}
+    waiting = list(modules)
+    digests = {}
     while waiting:
         module = waiting.pop()
         if module not in digests:
@@ -155,8 +156,10 @@ def class_digest(kind: type) -> str:
 # %% ../../nbs/lib/core/04_fingerprints.ipynb #2ffd1992
 def describe_class(kind: type) -> dict[str, str | None]:
     """What a run records of a user's class."""
-    source, file = "\n\n\n".join(class_texts(kind)), Path(vars(kind)["_statement"][1])
-    folder, commit = file.parent if file.is_file() else Path.cwd(), None
+    source = "\n\n\n".join(class_texts(kind))
+    file = Path(vars(kind)["_statement"][1])
+    folder = file.parent if file.is_file() else Path.cwd()
+    commit = None
     with suppress(OSError, subprocess.CalledProcessError):
         command = ["git", "-C", str(folder), "rev-parse", "HEAD"]
         commit = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()

@@ -38,7 +38,8 @@ Result = TypeVar("Result")
 
 def in_batches(compute: Callable[[list[Item]], Result], items: Iterable[Item], size: int) -> Iterator[Result]:
     """Yield `compute(batch)` for successive batches of `size` items, or of fewer if memory runs out."""
-    rest, waiting = iter(items), list[Item]()
+    rest = iter(items)
+    waiting: list[Item] = []
     while waiting := waiting + list(islice(rest, max(0, size - len(waiting)))):
         batch = waiting[:size]
         try:

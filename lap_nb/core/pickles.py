@@ -221,17 +221,14 @@ class Published:
             name: value.T if transposed and value.ndim == 2 and re.search(transposed, name) else value
             for name, value in self.tensors.items()
         }
+        misshapen = [key for key in names if key in found and found[key].shape != own[names[key]].shape]
         faults = {
-            "it lacks": [name for name in names if name not in found],
-            "the shape is wrong for": [
-                k for k in names if k in found and found[k].shape != own[names[k]].shape
-            ],
-            "the model has no place for": [name for name in found if name not in names],
+            "it lacks": [key for key in names if key not in found],
+            "the shape is wrong for": misshapen,
+            "the model has no place for": [key for key in found if key not in names],
         }
-        if any(faults.values()):
-            raise self.refusal(
-                "; ".join(f"{fault} {_some(which)}" for fault, which in faults.items() if which)
-            )
+        if causes := [f"{fault} {_some(which)}" for fault, which in faults.items() if which]:
+            raise self.refusal("; ".join(causes))
         state = {name: found[key].to(own[name].dtype).contiguous() for key, name in names.items()}
         model.load_state_dict(state, assign=True)
 

@@ -55,8 +55,8 @@ def _refuse_kernels(name: str) -> None:
     config = load_pretrained(AutoConfig, name)
     for part in (config, config.get_text_config()):
         quantised = getattr(part, "quantization_config", None) or {}
-        for kind in _NEED_KERNELS & {part.model_type, quantised.get("quant_method")}:
-            cause = f"is a {kind} model, for which transformers downloads and runs compiled code"
+        if kinds := _NEED_KERNELS & {part.model_type, quantised.get("quant_method")}:
+            cause = f"is a {min(kinds)} model, for which transformers downloads and runs compiled code"
             raise LapError(name, cause, "Choose another model, or this one's unquantised weights.")
 
 
@@ -68,7 +68,8 @@ def _load(load: Callable[..., Any], name: str, **options: Any) -> Any:
     with suppress(Exception):
         loaded = load(repository, local_files_only=True, trust_remote_code=False, **options)
         # With only a model's config on disk, a tokenizer loads "successfully" with no words in it.
-        if getattr(loaded, "vocab_size", None) is None or not _is_empty_tokenizer(loaded):
+        is_tokenizer = getattr(loaded, "vocab_size", None) is not None and hasattr(loaded, "all_special_ids")
+        if not is_tokenizer or len(loaded) > len(loaded.all_special_ids):
             return loaded
     try:
         return load(repository, trust_remote_code=False, **options)
@@ -95,10 +96,6 @@ def load_sentence_encoder(name: str) -> Any:
         raise LapError(name, "is not a text encoder", "Use a sentence encoder, such as the default one.")
     _refuse_kernels(name)
     return _load(SentenceTransformer, name, device="cpu", model_kwargs={"dtype": "float32", **_NO_KERNELS})
-
-
-def _is_empty_tokenizer(loaded: Any) -> bool:
-    return hasattr(loaded, "all_special_ids") and len(loaded) <= len(loaded.all_special_ids)
 
 # %% ../../nbs/lib/core/06_pretrained.ipynb #fb2911a7
 @contextmanager

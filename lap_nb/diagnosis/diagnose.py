@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from ..core.files import check_output, check_replaceable
 from .outcomes import OUTCOMES, Groups, by_frequency, by_task, confusions, count_outcomes
 from .windows import choose_windows, draw_windows, windows_frame
-from ..reports.layout import line_up
+from ..reports.layout import lay_out
 from ..reports.main_table import readable_runs, run_caveats
 from ..reports.tables import Table
 from lap_nb.reports.theme import (
@@ -35,10 +35,11 @@ from ..runs.run_folder import Run, RunSource
 # %% ../../nbs/lib/diagnosis/02_diagnose.ipynb #07e09c12
 def _groups(runs: Sequence[Run]) -> tuple[Groups, str]:
     """The folds of each run by its name, and the question that all of them share, if they do."""
-    columns, groups = line_up(runs), {}
+    columns = lay_out(runs)
+    groups = {}
     for column, pools in columns.items():
         for row, pool in pools.items():
-            for seed, folds in (seeds := pool.by_seed()).items():
+            for seed, folds in (seeds := pool.folds.by_seed()).items():
                 name = row + (f", seed {seed}" if len(seeds) > 1 else "")
                 groups[name + (f" on {column}" if len(columns) > 1 else "")] = folds
     ordered = dict(sorted(groups.items(), key=lambda group: min(map(runs.index, group[1]))))
@@ -48,7 +49,8 @@ def _groups(runs: Sequence[Run]) -> tuple[Groups, str]:
 def _outcomes_plot(counts: pd.DataFrame) -> Figure:
     shares = counts.pivot_table("percent", "run", "outcome", sort=False)[list(OUTCOMES)]
     figure = Figure((PAGE, 0.9 + 0.35 * len(shares)), layout="constrained")
-    axes, left = figure.subplots(), shares.cumsum(axis=1) - shares
+    axes = figure.subplots()
+    left = shares.cumsum(axis=1) - shares
     for outcome, colour, hatch in zip(OUTCOMES, COLOURS, ("", "..", "//", "\\\\", "xx"), strict=False):
         style = {"color": colour, "hatch": hatch, "label": outcome, "left": left[outcome]}
         axes.barh(range(len(shares)), shares[outcome], **style)
@@ -97,9 +99,8 @@ def diagnose(
     folder = Path(out).expanduser() if out else None
     if folder:
         check_output(folder)
-        check_replaceable(
-            *(f for name in (*_TABLES, "windows") for f in output_files(folder, name, bare=False))
-        )
+        for name in (*_TABLES, "windows"):
+            check_replaceable(*output_files(folder, name, bare=False))
     readable, problems = readable_runs(runs)
     groups, question = _groups(readable)
     chosen = choose_windows(groups, [windows] if isinstance(windows, str) else windows)
@@ -109,15 +110,13 @@ def diagnose(
             notes.append(f"{name} does not record how often training showed each action.")
     frames = {name: (title, make(groups)) for name, (title, make) in _TABLES.items()}
     frames["windows"] = "Some windows, with each run's plan", windows_frame(chosen)
-    source = f"Measured{question}"
-    tables = {
-        n: Table(frame, title, source, tuple(notes)) for n, (title, frame) in frames.items() if len(frame)
-    }
+    tables = {}
+    for name, (title, frame) in frames.items():
+        if len(frame):
+            tables[name] = Table(frame, title, f"Measured{question}", tuple(notes))
     with theme():
-        figures = {
-            "outcomes": _outcomes_plot(tables["outcomes"].frame),
-            "windows": draw_windows(chosen, data),
-        }
+        outcomes = _outcomes_plot(tables["outcomes"].frame)
+        figures = {"outcomes": outcomes, "windows": draw_windows(chosen, data)}
         for name, figure in figures.items():
             add_caption(figure, tables[name].heading, notes)
             if folder:
@@ -126,8 +125,7 @@ def diagnose(
     if folder:
         for name, table in tables.items():
             table.save(folder, name)
-        for stale in (
-            file for name in frames.keys() - tables.keys() for file in output_files(folder, name, bare=False)
-        ):
-            stale.unlink(missing_ok=True)  # It is ours, as was checked above, and of other runs.
+        for name in frames.keys() - tables.keys():
+            for stale in output_files(folder, name, bare=False):
+                stale.unlink(missing_ok=True)  # It is ours, as was checked above, and of other runs.
     return Diagnosis(tables, pictures)

@@ -97,14 +97,11 @@ def confusions(groups: Groups, most: int = 20) -> pd.DataFrame:
         wrong = Counter(place for window in places for place in sorted(window) if place[1] != place[2])
         totals = Counter(pair for window in places for pair in {place[:2] for place in window})
         for (place, truth, planned), count in wrong.most_common(most):
-            names = dict(zip(("truth", "planned"), folds[0].names([truth, planned]), strict=True))
-            tasks = [
-                folds[0].actions[a]["task"] if 0 <= a < len(folds[0].actions) else ""
-                for a in (truth, planned)
-            ]
-            if names["truth"] == names["planned"]:  # The same words, in another task.
-                names = {
-                    key: f"{text} ({task})" for (key, text), task in zip(names.items(), tasks, strict=True)
-                }
-            rows.append({"run": name, "place": place, **names, "windows": count, "of": totals[place, truth]})
+            names = folds[0].names([truth, planned])
+            if names[0] == names[1] and 0 <= planned < len(
+                folds[0].actions
+            ):  # The same words, in another task.
+                names = ["{name} ({task})".format(**folds[0].actions[action]) for action in (truth, planned)]
+            row = {"run": name, "place": place, "truth": names[0], "planned": names[1]}
+            rows.append(row | {"windows": count, "of": totals[place, truth]})
     return pd.DataFrame(rows)

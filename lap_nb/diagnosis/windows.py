@@ -41,11 +41,8 @@ class Answer:
 
     @property
     def window(self) -> tuple[str, int, tuple[str, ...]]:
-        return (
-            self.record["video"],
-            self.record.get("first_step", 0),
-            tuple(self.run.names(self.record["truth"])),
-        )
+        record = self.record
+        return record["video"], record.get("first_step", 0), tuple(self.run.names(record["truth"]))
 
     @property
     def captions(self) -> list[str]:
@@ -66,9 +63,7 @@ def _fitting(wanted: str, answers: Sequence[Answer]) -> list[tuple[str, Answer]]
     if wanted in OUTCOMES:
         alike = [answer for answer in answers if outcome_of(answer.record) == wanted]
         heading = f"{wanted.capitalize()}, like {len(alike):,} of {len(answers):,} windows. "
-        return [
-            (heading, answer) for answer in sorted(alike, key=lambda one: fingerprint(one.window[:2]))[:1]
-        ]
+        return [(heading, min(alike, key=lambda one: fingerprint(one.window[:2])))] if alike else []
     found = [("", a) for a in answers if wanted in (a.window[0], f"{a.window[0]}:{a.window[1]}")]
     if not found:
         known = dict.fromkeys([*OUTCOMES, *(f"{a.window[0]}:{a.window[1]}" for a in answers)])
@@ -110,17 +105,18 @@ def _write(axes: Any, column: int, row: float, text: str, lines: int = 3, **styl
 
 
 def _draw_plans(axes: Any, answers: dict[str, Answer], columns: int, steps: int, has_captions: bool) -> None:
-    first, top = next(iter(answers.values())), -1 - has_captions
-    axes.set(xlim=(0, columns), ylim=(steps + has_captions, top))
+    first = next(iter(answers.values()))
+    top, bottom = (-2, steps + 1) if has_captions else (-1, steps)
+    axes.set(xlim=(0, columns), ylim=(bottom, top))
     axes.set_axis_off()
     for column, (name, answer) in enumerate([("Truth", first), *answers.items()]):
         _write(axes, column, top, name, fontweight="bold")
         plan, truth = answer.record["plan" if column else "truth"], answer.record["truth"]
         for row, text in enumerate(answer.run.names(plan)):
             is_right = plan[row : row + 1] == truth[row : row + 1]
-            mark, colour = (
-                ("", "0.6") if not column else ("✓ ", COLOURS[0]) if is_right else ("✗ ", COLOURS[3])
-            )
+            mark, colour = ("✓ ", COLOURS[0]) if is_right else ("✗ ", COLOURS[3])
+            if not column:  # The truth is not judged.
+                mark, colour = "", "0.6"
             axes.bar(column + 0.5, 0.92, 0.98, row + 0.04, color=colour, alpha=0.2, linewidth=0)
             _write(axes, column, row, mark + text)
         for row, caption in zip((-1, steps), answer.captions if column else (), strict=False):
@@ -129,7 +125,8 @@ def _draw_plans(axes: Any, answers: dict[str, Answer], columns: int, steps: int,
 
 def draw_windows(chosen: Chosen, data: str | Path | None = None) -> Figure:
     """The `chosen` windows, one below another. `data` is the dataset's folder, if it has moved."""
-    footage, frames = cache(lambda run: Footage(run, data)), {}
+    footage = cache(lambda run: Footage(run, data))
+    frames = {}
     for heading, answers in chosen.items():
         answer = next(iter(answers.values()))
         if answer.run.metrics["settings"]["dataset"] in DATASETS and "span" in answer.record:
@@ -137,17 +134,16 @@ def draw_windows(chosen: Chosen, data: str | Path | None = None) -> Figure:
                 frames[heading] = footage(answer.run).frames(answer.index, 1)
     every = [answer for answers in chosen.values() for answer in answers.values()]
     steps = max(len(answer.record[key]) for answer in every for key in ("plan", "truth"))
-    columns, has_captions = 1 + max(map(len, chosen.values())), any(answer.captions for answer in every)
-    size = 1.6 * columns + 1.1 * bool(frames), len(chosen) * (0.25 + 0.36 * (steps + 1 + 2 * has_captions))
-    figure = Figure(size, layout="constrained")
-    for place, (heading, answers) in zip(
-        figure.subfigures(len(chosen), squeeze=False).flat, chosen.items(), strict=True
-    ):
+    has_captions = any(answer.captions for answer in every)
+    columns = 1 + max(map(len, chosen.values()))  # The truth, and each run.
+    rows = 1 + steps + (2 if has_captions else 0)
+    widths = [1.1 if frames else 0, 1.6 * columns]  # In inches, of the frames and of the plans.
+    figure = Figure((sum(widths), len(chosen) * (0.25 + 0.36 * rows)), layout="constrained")
+    places = figure.subfigures(len(chosen), squeeze=False).flat
+    for place, (heading, answers) in zip(places, chosen.items(), strict=True):
         place.suptitle(heading, x=0.01, ha="left", size=7)
         if frames:
-            named = place.subplot_mosaic(
-                [["start", "plans"], ["goal", "plans"]], width_ratios=[1.1, 1.6 * columns]
-            )
+            named = place.subplot_mosaic([["start", "plans"], ["goal", "plans"]], width_ratios=widths)
             for number, end in enumerate(("start", "goal")):
                 named[end].set_axis_off()
                 if heading in frames:

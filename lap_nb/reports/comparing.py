@@ -18,11 +18,7 @@ from ..problem.scoring import LABELS, bootstrap_interval
 from .layout import FLAG
 from .pools import Pool
 from .tables import Estimate
-from lap_nb.reports.theme import (
-    label_text,
-    panels,
-    series_style,
-)
+from .theme import label_text, panels, series_style
 from ..runs.run_folder import Run
 
 # %% ../../nbs/lib/reports/05_comparing.ipynb #dcbe745d
@@ -66,9 +62,8 @@ def _draw_rows(axes: Any, records: Sequence[dict[str, Any] | None], column: str)
                 beside = {"xytext": (4, 0), "textcoords": "offset points", "va": "center", "size": 6}
                 axes.annotate(f"{cell.value:.1f}", (cell.high, row), **beside)
         elif record and record.get("Reference", True):
-            axes.text(
-                0, row, "reference", ha="center", va="center", size=6, bbox={"color": "white", "pad": 1}
-            )
+            backing = {"color": "white", "pad": 1}
+            axes.text(0, row, "reference", ha="center", va="center", size=6, bbox=backing)
 
 
 def comparison_plot(frame: pd.DataFrame) -> Figure:
@@ -76,11 +71,14 @@ def comparison_plot(frame: pd.DataFrame) -> Figure:
     rows: list[tuple[str, dict[str, Any] | None]] = []
     stacked = frame.columns[0] != "Run"
     for name, block in frame.groupby(frame.columns[0], sort=False) if stacked else [("", frame)]:
-        rows += [(name, None)] * stacked + [(record["Run"], record) for record in block.to_dict("records")]
+        if stacked:
+            rows.append((name, None))  # A heading.
+        rows += [(record["Run"], record) for record in block.to_dict("records")]
     labels = [label_text(label) for label, _ in rows]
     records = [record for _, record in rows]
     height = 0.7 + len(rows) * (0.17 + 0.08 * max(label.count("\n") for label in labels))
-    figure, (left, *right) = panels(1, 1 + frame[DIFFERENCE].notna().any(), height=height, sharey=True)
+    columns = 2 if frame[DIFFERENCE].notna().any() else 1
+    figure, (left, *right) = panels(1, columns, height=height, sharey=True)
     left.set_yticks(range(len(rows)), labels)
     for record, tick in zip(records, left.get_yticklabels(), strict=True):
         tick.set_fontweight("normal" if record else "bold")

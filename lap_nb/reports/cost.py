@@ -95,7 +95,8 @@ def peak_memory(process: int, has_ended: Callable[[], bool]) -> tuple[float, flo
     with suppress(psutil.NoSuchProcess):
         watched = psutil.Process(process)
         while not has_ended():
-            peak, busy = max(peak, watched.memory_info().rss), sum(watched.cpu_times()[:2])
+            peak = max(peak, watched.memory_info().rss)
+            busy = sum(watched.cpu_times()[:2])
             time.sleep(0.02)
     return peak / 1e9, busy
 
@@ -111,13 +112,11 @@ def measure_training(settings: Settings) -> dict[str, float]:
                 if (cache.root / shared).is_dir():
                     Path(work, shared).symlink_to((cache.root / shared).resolve())
         file = Path(work, "cost.json")
-        file.write_text(
-            json.dumps(given | {"cache": work, "out": f"{work}/run", "test_videos": SMOKE_VIDEOS})
-        )
+        given |= {"cache": work, "out": f"{work}/run", "test_videos": SMOKE_VIDEOS}
+        file.write_text(json.dumps(given))
         with subprocess.Popen([sys.executable, "-c", _TRAIN, file]) as worker:
             gigabytes, _ = peak_memory(worker.pid, lambda: worker.poll() is not None)
         if worker.returncode:
-            raise LapError(
-                f"training {settings.method} alone", "failed, as printed above", "Mend that first."
-            )
+            what = f"training {settings.method} alone"
+            raise LapError(what, "failed, as printed above", "Mend that first.")
         return read_json(file) | {"gigabytes": gigabytes}

@@ -8,7 +8,7 @@ __all__ = ['Shown', 'NothingToShow', 'ReportFigure']
 # %% ../../nbs/lib/reports/07_figures.ipynb #d085c399
 import re
 from base64 import b64encode
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,43 +45,44 @@ class NothingToShow(Exception):
     """None of a figure's runs could be had; the reasons are already recorded."""
 
 # %% ../../nbs/lib/reports/07_figures.ipynb #55e7008e
-def _warnings(study: Study, metrics: Sequence[Mapping[str, Any]]) -> list[str]:
-    settings, dataset = study.settings, study.dataset
+def _notes(figure: "ReportFigure") -> tuple[str, ...]:
+    settings, dataset = figure.study.settings, figure.study.dataset
+    metrics = [run.metrics for _, run in figure.used]
     horizons = sorted({each["settings"]["horizon"] for each in metrics} or {settings.horizon})
-    folds = (
-        f"all {settings.folds} folds pooled"
-        if len(study.datasets) > 1
-        else f"fold {settings.fold} of {settings.folds}"
-    )
-    split = f"{settings.evaluate_on} split" + (f", {folds}" if settings.folds else "")
-    setup = f"{split}; seed {settings.seed}; {settings.preset} preset."
-    notes = [f"T={', '.join(map(str, horizons))}; {setup}"]
-    notes += ["The data is synthetic, and says nothing about real videos."] * dataset.synthetic
-    notes += ["These are not the paper's exact models and schedules."] * any(
-        each["swaps"] for each in metrics
-    )
+    split = f"{settings.evaluate_on} split"
+    if len(figure.study.datasets) > 1:
+        split += f", all {settings.folds} folds pooled"
+    elif settings.folds:
+        split += f", fold {settings.fold} of {settings.folds}"
+    notes = [f"T={', '.join(map(str, horizons))}; {split}; seed {settings.seed}; {settings.preset} preset."]
+    if dataset.synthetic:
+        notes.append("The data is synthetic, and says nothing about real videos.")
+    if any(each["swaps"] for each in metrics):
+        notes.append("These are not the paper's exact models and schedules.")
     notes += dataset.caveats
-    # A disturbance that is not the whole study's is on the plot's axes.
-    usual = [
-        each
-        for each in metrics
-        if disturbances_of(Trial.model_construct(**each["settings"])) == disturbances_of(settings)
-    ]
-    notes += [caveat for each in usual for caveat in each["caveats"]]
+    for each in metrics:  # A disturbance that is not the whole study's is on the plot's axes.
+        if disturbances_of(Trial.model_construct(**each["settings"])) == disturbances_of(settings):
+            notes += each["caveats"]
     if flagged := sorted({each["settings"]["method"] for each in metrics if each["uses_test_labels"]}):
         notes.append(f"Uses test labels: {', '.join(flagged)}.")
     if len({each["settings"].get("unseen_fold") for each in metrics}) > 1:  # The folds are pooled.
         notes = [re.sub(r" of fold \d(; training videos of each: \d+)?", "", note) for note in notes]
-    return notes
+    if figure.frame is not None and any(isinstance(cell, Estimate) for cell in figure.frame.to_numpy().flat):
+        notes.append("Intervals are 95%, over videos, and do not cover other seeds.")
+    notes += figure.remarks
+    if figure.gaps:
+        notes.append("Some rows or panels are missing; the index names them and their commands.")
+    return tuple(dict.fromkeys(notes))
 
 
-def _absence(title: str, gaps: Iterable[tuple[str, str]]) -> Shown:
-    return Shown("\n".join([f"Not made: {title}.", *(f"{why} It would take:\n  {how}" for why, how in gaps)]))
+def _absence(figure: "ReportFigure") -> Shown:
+    reasons = [f"{why} It would take:\n  {command}" for why, command in figure.gaps]
+    return Shown("\n".join([f"Not made: {figure.title}.", *reasons]))
 
 # %% ../../nbs/lib/reports/07_figures.ipynb #a03621cb
 @dataclass(eq=False)
-class _Evidence:
-    """What has been gathered on one question: the runs `used`, and the `gaps`."""
+class ReportFigure:
+    """At most one `plot` and one `frame` on one question, with the runs `used` for it and its `gaps`."""
 
     study: Study
     name: str
@@ -92,6 +93,7 @@ class _Evidence:
     used: list[tuple[dict[str, Any], Run]] = field(default_factory=list)
     gaps: dict[tuple[str, str], list[str]] = field(default_factory=dict)
     png: bytes = b""
+    notes = property(_notes)
 
     @contextmanager
     def optional(self, part: str) -> Iterator[None]:
@@ -116,12 +118,8 @@ class _Evidence:
         for label, changes in variants.items():
             with self.optional(label + (f" at T={shared['horizon']}" if "horizon" in shared else "")):
                 run = self.run(**shared | dict(changes))
-                found[label + FLAG * run.metrics["uses_test_labels"]] = run
+                found[label + FLAG if run.metrics["uses_test_labels"] else label] = run
         return found
-
-# %% ../../nbs/lib/reports/07_figures.ipynb #a26c74e9
-class ReportFigure(_Evidence):
-    """At most one `plot` and one `frame` on one question."""
 
     def table(self, frame: pd.DataFrame) -> None:
         """Use `frame` as the table, or give up on the figure if it is empty."""
@@ -137,17 +135,7 @@ class ReportFigure(_Evidence):
     @property
     def source(self) -> str:
         dataset = self.study.dataset
-        return f"Measured on {dataset.name}{' (synthetic)' * dataset.synthetic}"
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        has_intervals = self.frame is not None and any(
-            isinstance(c, Estimate) for c in self.frame.to_numpy().flat
-        )
-        notes = _warnings(self.study, [run.metrics for _, run in self.used])
-        notes += ["Intervals are 95%, over videos, and do not cover other seeds."] * has_intervals
-        absent = "Some rows or panels are missing; the index names them and their commands."
-        return tuple(dict.fromkeys(notes + self.remarks + [absent] * bool(self.gaps)))
+        return f"Measured on {dataset.name}{' (synthetic)' if dataset.synthetic else ''}"
 
     def finish(self, folder: Path | None, *, bare: bool = False) -> list[str]:
         """Caption the figure, write the files if there is a `folder`, and return their names."""
@@ -164,14 +152,10 @@ class ReportFigure(_Evidence):
 
     def show_plot(self) -> Shown:
         """The plot, or why there is none."""
-        return (
-            Shown(f"{self.title}. {self.source}.", self.png) if self.png else _absence(self.title, self.gaps)
-        )
+        return Shown(f"{self.title}. {self.source}.", self.png) if self.png else _absence(self)
 
     def show_table(self) -> Table | Shown:
         """The table, or why there is none."""
-        return (
-            _absence(self.title, self.gaps)
-            if self.frame is None
-            else Table(self.frame, self.title, self.source, self.notes)
-        )
+        if self.frame is None:
+            return _absence(self)
+        return Table(self.frame, self.title, self.source, self.notes)

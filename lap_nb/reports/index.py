@@ -7,97 +7,81 @@ __all__ = ['Entry', 'read_index', 'record_entry']
 
 # %% ../../nbs/lib/reports/08_index.ipynb #b08f2597
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.files import read_document, write_document, write_output
+from ..core.files import check_replaceable, read_document, write_document, write_output
 from ..core.messages import LapError
 from .tables import markdown_text
 
 # %% ../../nbs/lib/reports/08_index.ipynb #8069a075
 Entry = Mapping[str, Any]
-_MARK = "<!-- Written by `lap-nb figures` from index.json. Edits here are overwritten. -->"
+_MARK = "<!-- Written by `lap-nb figures` from index.json. Do not edit it. -->"
 
 
 def read_index(folder: Path) -> dict[str, Entry]:
     """The entries in `folder`. Raises if writing an index there would destroy something else."""
-    readme = folder / "README.md"
     if folder.exists() and not folder.is_dir():
         raise LapError(folder, "is a file, not a folder", "Choose another --out.")
-    if readme.is_file() and not readme.read_bytes().startswith(_MARK.encode()):
-        raise LapError(
-            readme, "is not an index of figures, and would be overwritten", "Choose another --out."
-        )
-    return (
-        read_document(folder / "index.json", "figures")["entries"] if (folder / "index.json").exists() else {}
-    )
+    check_replaceable(folder / "README.md")
+    index = folder / "index.json"
+    return read_document(index, "figures")["entries"] if index.exists() else {}
 
 # %% ../../nbs/lib/reports/08_index.ipynb #ed660e0a
 def _code(text: str) -> str:
     ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    padding = " " * (len(ticks) > 1)
+    padding = " " if "`" in text else ""
     return f"{ticks}{padding}{' '.join(text.splitlines())}{padding}{ticks}"
 
 
-def _made(entry: Entry) -> list[str]:
+def _made(entry: Entry) -> Iterator[str]:
     stem = f"{entry['group']}-{entry['name']}"
-    links = ", ".join(f"[{file.removeprefix(stem)[1:].upper()}]({file})" for file in entry["files"])
-    lines = [f"### {markdown_text(entry['title'])}", ""]
-    lines += [f"![{entry['name']}]({file})\n" for file in entry["files"] if file == f"{stem}.png"]
-    lines += [
-        f"- Files: {links}",
-        f"- Data: {markdown_text(' '.join([entry['data'] + '.', *entry['notes']]))}",
-    ]
-    lines += [f"- Runs: {', '.join(map(_code, entry['runs']))}"] * bool(entry["runs"])
-    lines += [f"- Command: {_code(entry['command'])}"]
-    return (
-        lines
-        + ["- Kept from an earlier run of that command; the latest one could not make it."] * entry["kept"]
-        + [""]
-    )
+    yield f"### {markdown_text(entry['title'])}\n"
+    if f"{stem}.png" in entry["files"]:
+        yield f"![{entry['name']}]({stem}.png)\n"
+    yield "- Files: " + ", ".join(f"[{f.removeprefix(stem)[1:].upper()}]({f})" for f in entry["files"])
+    yield f"- Data: {markdown_text(' '.join([entry['data'] + '.', *entry['notes']]))}"
+    if entry["runs"]:
+        yield f"- Runs: {', '.join(map(_code, entry['runs']))}"
+    yield f"- Command: {_code(entry['command'])}"
+    if entry["kept"]:
+        yield "- Kept from an earlier run of that command; the latest one could not make it."
+    yield ""
 
 
 def _missing(entries: Sequence[Entry]) -> list[str]:
-    causes: dict[tuple[str, str], list[str]] = {}
+    causes = defaultdict(list)
     for entry in entries:
         for gap in entry["gaps"]:
             part = f" (lacks {'; '.join(gap['parts'])})" if entry["files"] and not entry["kept"] else ""
-            causes.setdefault((gap["why"], gap["command"]), []).append(
-                f"- {markdown_text(entry['title'] + part)}"
-            )
-    blocks = (
-        [f"{markdown_text(why)} Command: {_code(command)}", "", *items, ""]
-        for (why, command), items in causes.items()
-    )
-    return ["### Missing", ""] * bool(causes) + [line for block in blocks for line in block]
+            causes[gap["why"], gap["command"]].append(f"- {markdown_text(entry['title'] + part)}")
+    lines = ["### Missing", ""] if causes else []
+    for (why, command), items in causes.items():
+        lines += [f"{markdown_text(why)} Command: {_code(command)}", "", *items, ""]
+    return lines
 
 
 def _readme(entries: Mapping[str, Entry]) -> str:
-    groups = sorted(
-        {entry["group"] for entry in entries.values()}, key=lambda group: (group == "paper", group)
-    )
+    groups = sorted({entry["group"] for entry in entries.values()}, key=lambda name: (name == "paper", name))
     contents = ", ".join(f"[{group}](#{group})" for group in groups)
-    lines = [_MARK, "# Figures and tables", "", f"Sections: {contents}.", ""]
-    lines += [
+    lines = [
+        f"{_MARK}\n# Figures and tables\n\nSections: {contents}.\n",
         "Files that begin with `paper-` are quoted from the LAP paper. All others are measured here.",
-        "A number in a title names the paper's figure or table that asks the same question.",
-        "",
+        "A number in a title names the paper's figure or table that asks the same question.\n",
     ]
     for group in groups:
         own = [entry for entry in entries.values() if entry["group"] == group]
-        lines += [
-            f"## {group}",
-            "",
-            *(line for entry in own if entry["files"] for line in _made(entry)),
-            *_missing(own),
-        ]
+        made = [line for entry in own if entry["files"] for line in _made(entry)]
+        lines += [f"## {group}", "", *made, *_missing(own)]
     return "\n".join(lines)
 
 # %% ../../nbs/lib/reports/08_index.ipynb #65975ef1
 def record_entry(folder: Path, entry: Entry) -> None:
     """Add or replace one entry of the index in `folder`, and write its README again."""
-    entries, key = read_index(folder), f"{entry['group']}-{entry['name']}"
+    entries = read_index(folder)
+    key = f"{entry['group']}-{entry['name']}"
     earlier = entries.get(key, {})
     if not entry["files"] and any((folder / file).exists() for file in earlier.get("files", ())):
         entries[key] = {**earlier, "gaps": entry["gaps"], "kept": True}

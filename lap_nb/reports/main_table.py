@@ -24,19 +24,11 @@ from ..core.parameters import as_names
 from ..core.words import name_key
 from ..problem.scoring import PDPP_METRICS
 from .comparing import DIFFERENCE, comparison_plot
-from .layout import ASKED, FLAG, line_up
+from .layout import ASKED, FLAG, lay_out
 from .pools import COVERAGES, FEWEST_VIDEOS, FIGURE_LABELS, LOWER_IS_BETTER, Pool, fold_of
 from .quoted import Quote, read_quotes
 from .tables import Estimate, Table, as_csv
-from lap_nb.reports.theme import (
-    PAGE,
-    add_caption,
-    label_text,
-    output_files,
-    save_bare,
-    save_figure,
-    theme,
-)
+from .theme import PAGE, add_caption, label_text, output_files, save_bare, save_figure, theme
 from ..runs.run_folder import Run, RunSource, find_runs, open_run
 
 # %% ../../nbs/lib/reports/10_main_table.ipynb #492cb9d0
@@ -140,9 +132,8 @@ def _section(cells: Sequence[_Cell], metrics: Sequence[str], spread: str) -> lis
         line["", "Task"] = ALL_TASKS if cell.task is None else cell.task or "No task"
         line["", "Seeds"] = f"{seeds[0]} to {seeds[-1]}" if seeds[1:] else seeds[0]
         line |= {(cell.column, name.title()): count for name, count in cell.pool.counts(cell.task).items()}
-        line |= {
-            (cell.column, FIGURE_LABELS[name] + " difference"): cell.difference(name) for name in metrics
-        }
+        for name in metrics:
+            line[cell.column, f"{FIGURE_LABELS[name]} difference"] = cell.difference(name)
     for column, name in product(dict.fromkeys(cell.column for cell in cells), metrics):
         estimates = {cell.row: cell.estimate(name, spread) for cell in cells if cell.column == column}
         for row, estimate in _with_best(estimates, name in LOWER_IS_BETTER).items():
@@ -165,7 +156,7 @@ _UNUSUAL = ("give_task", "train_videos", "test_noise", "test_shift", "wrong_ends
 def _fits(quote: Quote, pool: Pool) -> bool:
     settings = pool.runs[0].metrics["settings"]
     is_usual = settings.get("question", "ends") == "ends" and settings["evaluate_on"] == "test"
-    is_usual &= not any(settings.get(name) for name in _UNUSUAL) and not pool.unseen_folds
+    is_usual &= not any(settings.get(name) for name in _UNUSUAL) and not pool.folds.of_tasks
     is_dataset = name_key(quote.dataset or settings["dataset"]) == name_key(settings["dataset"])
     return is_usual and is_dataset and quote.horizon in (None, settings["horizon"])
 
@@ -180,9 +171,8 @@ def _placed(quotes: Sequence[Quote], columns: Columns) -> dict[tuple[str, str, s
         places = [(quote.method + QUOTED_FLAG, column, quote.metric) for column in fitting]
         if len({(each["dataset"], each["horizon"]) for each in settings}) > 1 or placed.keys() & places:
             cause = f"has no single place for its {quote.metric} of {quote.figure}"
-            raise LapError(
-                f"the quoted {quote.method!r}", cause, "Give each row a dataset and a horizon, once."
-            )
+            remedy = "Give each row a dataset and a horizon, once."
+            raise LapError(f"the quoted {quote.method!r}", cause, remedy)
         placed |= dict.fromkeys(places, quote)
     if quotes and not placed:
         remedy = f"The table's columns are {'; '.join(columns)}."
@@ -202,13 +192,9 @@ def _quoted_lines(placed: Mapping[tuple[str, str, str], Quote], metrics: Sequenc
 def _quoted_rows(placed: Mapping[tuple[str, str, str], Quote]) -> list[dict[str, Any]]:
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     for (row, column, metric), quote in placed.items():
-        about = {
-            "method": quote.method,
-            "dataset": quote.dataset,
-            "horizon": quote.horizon,
-            "quoted_from": quote.source,
-        }
-        line = rows.setdefault((row, column), {"row": row, "column": column, **about})
+        line = rows.setdefault((row, column), {"row": row, "column": column, "method": quote.method})
+        if "quoted_from" not in line:
+            line |= {"dataset": quote.dataset, "horizon": quote.horizon, "quoted_from": quote.source}
         line |= {metric: quote.figure.value, f"{metric}_seed_sd": quote.figure.sd}
     return list(rows.values())
 
@@ -220,9 +206,8 @@ def run_caveats(runs: Sequence[Run]) -> Iterator[str]:
     caveats = (caveat for run in runs for caveat in run.metrics["caveats"])
     for caveat in dict.fromkeys(caveat for caveat in caveats if not any(text in caveat for text in given)):
         concerned = [run.metrics["settings"] for run in runs if caveat in run.metrics["caveats"]]
-        methods, datasets = (
-            ", ".join(sorted({s[name] for s in concerned})) for name in ("method", "dataset")
-        )
+        methods = ", ".join(sorted({settings["method"] for settings in concerned}))
+        datasets = ", ".join(sorted({settings["dataset"] for settings in concerned}))
         yield caveat if len(concerned) == len(runs) else f"For {methods} on {datasets}: {caveat}"
 
 
@@ -231,9 +216,7 @@ def _notes(columns: Columns, against: str | None, by: str | None, spread: str) -
     runs = [run for pool in pools for run in pool.runs]
     has_one_seed = any(pool.seeds == 1 for pool in pools)
     if spread == "sd":
-        yield "Means ± standard deviations over seeds" + (
-            ", where there are several." if has_one_seed else "."
-        )
+        yield f"Means ± standard deviations over seeds{', where there are several' if has_one_seed else ''}."
     else:
         yield "Means over seeds, with 95% intervals from resampling videos and seeds."
     if has_one_seed and spread != "sd":
@@ -246,22 +229,19 @@ def _notes(columns: Columns, against: str | None, by: str | None, spread: str) -
         yield f"Differences are from {against}, paired on the same windows, in the columns that have it."
     if against and spread == "sd":
         yield "A difference has its 95% interval, from resampling videos and seeds."
-    if any(len(pool.video_folds) > 1 for pool in pools):
+    if any(len(pool.folds.of_videos) > 1 for pool in pools):
         yield "Folds are pooled: the windows that each run held out are taken together."
-    if any(
-        0 < len(pool.video_folds) < (pool.runs[0].metrics["settings"].get("folds") or 0) for pool in pools
-    ):
+    if any(0 < len(pool.folds.of_videos) < pool.folds.expected for pool in pools):
         yield "Some folds are missing, or lie in another column because their data or settings differ."
-    if any(len(pool.unseen_folds) > 1 for pool in pools):
+    if any(len(pool.folds.of_tasks) > 1 for pool in pools):
         yield "Unseen folds are pooled: each task is scored by the run that held it out."
     if any(run.metrics["uses_test_labels"] for run in runs):
         yield "Rows that use test labels are ranked only among themselves."
     if any(run.metrics["synthetic"] for run in runs):
         yield "Synthetic data says nothing about real videos."
     for column, rows in columns.items():
-        seen = {
-            (fold_of(run), run.metrics.get("data_fingerprint")) for pool in rows.values() for run in pool.runs
-        }
+        own = [run for pool in rows.values() for run in pool.runs]
+        seen = {(fold_of(run), run.metrics.get("data_fingerprint")) for run in own}
         folds = [fold for fold, digest in seen if digest]
         if len(folds) > len({*folds}):
             yield f"The rows of {column} share their windows, but not their features or training videos."
@@ -299,15 +279,16 @@ def _line(cell: _Cell, against: str | None) -> dict[str, Any]:
     metrics = cell.pool.runs[0].metrics
     line: dict[str, Any] = {"row": cell.row, "column": cell.column, "task": cell.task}
     line |= {name: metrics["settings"].get(name) for name in ("method", *ASKED)}
-    line |= {"folds": cell.pool.fold_label, "unseen_folds": " ".join(map(str, cell.pool.unseen_folds))}
+    line |= {"folds": cell.pool.folds.label, "unseen_folds": " ".join(map(str, cell.pool.folds.of_tasks))}
     line |= {name: metrics[name] for name in ("uses_test_labels", "synthetic")}
     line |= {name: metrics["settings"].get(name) for name in ("test_noise", "test_shift", "wrong_ends")}
     line |= cell.pool.figures(cell.task)
     line["against"] = against if cell.reference else None
-    for metric in cell.pool.scores if against else ():
-        difference = cell.difference(metric)
-        names = [f"{metric}_difference{part}" for part in ("", "_low", "_high")]
-        line |= difference.columns(names[0]) if difference else dict.fromkeys(names)
+    if against:
+        for metric in cell.pool.scores:
+            difference = cell.difference(metric)
+            names = [f"{metric}_difference{part}" for part in ("", "_low", "_high")]
+            line |= difference.columns(names[0]) if difference else dict.fromkeys(names)
     folders = "; ".join(str(run.folder) for run in cell.pool.runs)
     return line | {"caveats": " ".join(metrics["caveats"]), "runs": folders}
 
@@ -389,7 +370,7 @@ def compare(
     """Set `runs` side by side: `Run`s, sweeps, or folders to search for them.
 
     `against` names the method from which to take paired differences, `by="task"` breaks each figure down, and
-    `metrics` are those to show, each with its interval or, for `spread="sd"`, its deviation over seeds.
+    `metrics` are those to show, each with its interval or, for `spread="sd"`, its spread over seeds.
     `names` maps rows to what they are to be called, and `quoted` adds the rows of `"lap"` or of spreadsheets.
     `caption` replaces the title, and `label` is LaTeX's.
 
@@ -400,29 +381,30 @@ def compare(
         check_output(Path(out))
         check_replaceable(*output_files(Path(out).expanduser(), "comparison", bare=bare))
     _check_options(by, spread, label)
-    quotes = [
-        q for file in ([quoted] if isinstance(quoted, str | Path) else quoted) for q in read_quotes(file)
-    ]
+    files = [quoted] if isinstance(quoted, str | Path) else quoted
+    quotes = [quote for file in files for quote in read_quotes(file)]
     readable, problems = readable_runs(runs)
     names = names or {}
     against = against.__name__ if isinstance(against, type) else against
     against = names.get(against or "", against)
-    columns = _renamed(line_up(readable), names)
-    cells, placed = list(_cells(columns, against, by)), _placed(quotes, columns)
+    columns = _renamed(lay_out(readable), names)
+    cells = list(_cells(columns, against, by))
+    placed = _placed(quotes, columns)
     shown = _shown_metrics(metrics, cells)
-    sections, heads = [*_sections(cells, shown, spread), _quoted_lines(placed, shown)], _heads(cells, shown)
+    sections = [*_sections(cells, shown, spread), _quoted_lines(placed, shown)]
+    heads = _heads(cells, shown)
     lines = [[line.get(head) for head in heads] for section in sections for line in section]
     if unshown := len(quotes) - len({quote for quote in placed.values() if quote.metric in shown}):
         say(f"{unshown} of the {len(quotes)} quoted figures are for columns or metrics that the table lacks.")
     notes = [*_notes(columns, against, by, spread), *problems]
     title = caption or ", ".join(FIGURE_LABELS[name] for name in shown) + (" by task" if by else "")
-    source, quoting = "Measured, with the best of each column in bold", []
+    source = "Measured, with the best of each column in bold"
     if sections[-1]:
         sources = "; ".join(dict.fromkeys(quote.source for quote in placed.values()))
         source = "Measured, except where quoted, with the best measured figure of each column in bold"
-        quoting = [f"Quoted rows are from {sources}. Their protocols may differ, and they are not ranked."]
-    frame, breaks = pd.DataFrame(lines, columns=heads, dtype=object), tuple(accumulate(map(len, sections)))
-    table = Table(frame, title, source, (*notes, *quoting), breaks, label)
+        notes.append(f"Quoted rows are from {sources}. Their protocols may differ, and they are not ranked.")
+    frame = pd.DataFrame(lines, columns=heads, dtype=object)
+    table = Table(frame, title, source, tuple(notes), tuple(accumulate(map(len, sections))), label)
     comparison = Comparison(table, [*(_line(cell, against) for cell in cells), *_quoted_rows(placed)])
     if out:
         with theme():

@@ -58,6 +58,7 @@ class Quote:
 
 _ABOUT = ("method", "dataset", "horizon", "source")
 _METRICS = {name_key(text): name for name, label in FIGURE_LABELS.items() for text in (name, label)}
+_NUMBER = re.compile(r"(\d{1,3}(?:\.\d+)?) ?%?(?: ?(?:±|\+/?-) ?(\d+(?:\.\d+)?))?")
 _FORM = "Give a header such as: method,dataset,horizon,sr,macc,source."
 
 
@@ -70,16 +71,13 @@ def _heading(cell: Cell, path: Path) -> tuple[int | None, str]:
 
 
 def _figure(text: str, place: str) -> Estimate:
-    number = re.fullmatch(r"(\d{1,3})(?:[.,](\d+))? ?%?(?: ?(?:±|\+/?-) ?(\d+(?:[.,]\d+)?))?", text)
-    if not number or float(f"{number[1]}.{number[2] or 0}") > 100:
-        raise LapError(
-            place, f"has {text!r} for a figure", "Write a percentage, such as 38.45 or 38.45 ± 0.32."
-        )
-    sd = float(number[3].replace(",", ".")) if number[3] else None
-    sd_digits = len(re.sub(r"^\d+[.,]?", "", number[3] or ""))
-    return Estimate(
-        float(f"{number[1]}.{number[2] or 0}"), digits=len(number[2] or ""), sd=sd, sd_digits=sd_digits
-    )
+    number = _NUMBER.fullmatch(text.replace(",", "."))
+    if not number or float(number[1]) > 100:
+        remedy = "Write a percentage, such as 38.45 or 38.45 ± 0.32."
+        raise LapError(place, f"has {text!r} for a figure", remedy)
+    value, sd = number.groups("")
+    digits, sd_digits = (len(part.partition(".")[2]) for part in (value, sd))
+    return Estimate(float(value), digits=digits, sd=float(sd) if sd else None, sd_digits=sd_digits)
 
 
 def _quotes(
@@ -88,28 +86,20 @@ def _quotes(
     texts = [f"{cell:g}" if isinstance(cell, float) else tidy(cell) for cell in row]
     cells = list(zip(headings, texts, strict=False))
     if any(texts[len(headings) :]) or any(text and not name for (_, name), text in cells):
-        raise LapError(
-            place, "has a cell with no heading", "Put a name or a figure that has a comma in quotes."
-        )
+        remedy = "Put a name or a figure that has a comma in quotes."
+        raise LapError(place, "has a cell with no heading", remedy)
     about = {name: text for (_, name), text in cells if name in _ABOUT and text}
     if "method" not in about or not about.get("horizon", "0").isdecimal():
         raise LapError(place, "needs a method, and a whole number for any horizon", _FORM)
     horizon = int(about["horizon"]) if "horizon" in about else None
     if any(text and horizon and at not in (None, horizon) for (at, _), text in cells):
         raise LapError(place, "has one horizon in its row and another in a heading", "Give only one.")
-    if name_key(about.get("dataset", "custom")) not in map(name_key, [*DATASETS, "unknown"]):
-        raise LapError(
-            place, f"names the dataset {about['dataset']!r}", suggest(about["dataset"].lower(), DATASETS)
-        )
+    dataset = about.get("dataset")
+    if dataset and name_key(dataset) not in map(name_key, [*DATASETS, "unknown"]):
+        raise LapError(place, f"names the dataset {dataset!r}", suggest(dataset.lower(), DATASETS))
+    source = about.get("source", source)
     return [
-        Quote(
-            about["method"],
-            about.get("dataset"),
-            at or horizon,
-            name,
-            _figure(text, place),
-            about.get("source", source),
-        )
+        Quote(about["method"], dataset, at or horizon, name, _figure(text, place), source)
         for (at, name), text in cells
         if name in FIGURE_LABELS and text.strip("-\u2013\u2014")
     ]
@@ -126,9 +116,9 @@ def read_quotes(given: str | Path) -> list[Quote]:
     headings = [_heading(cell, path) for cell in header]
     if any(headings.count(heading) > 1 for heading in headings if heading[1]):
         raise LapError(path, "has two columns with one meaning", "Delete one of them.")
-    quotes = [
-        quote for number, row in rows for quote in _quotes(headings, row, f"{path}, row {number}", source)
-    ]
+    quotes = []
+    for number, row in rows:
+        quotes += _quotes(headings, row, f"{path}, row {number}", source)
     if not quotes:
         raise LapError(path, "has no figures", _FORM)
     percentages = [quote.figure.value for quote in quotes if quote.metric not in ("kl", "nll")]

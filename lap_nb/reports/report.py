@@ -59,25 +59,24 @@ class Report:
         }
         command = self.study.command(**options, only=self.question or None)
         if self.out:
-            with locked(
-                self.study.cache.root / "runs" / f"{fingerprint(str(self.out.resolve()))}.lock", "the index"
-            ):
+            lock = self.study.cache.root / "runs" / f"{fingerprint(str(self.out.resolve()))}.lock"
+            with locked(lock, "the index"):
                 record_entry(self.out, {"command": command, "runs": [], "gaps": []} | entry)
 
     @contextmanager
     def figure(self, name: str, title: str) -> Iterator[ReportFigure]:
         """Make the figure whose files are called `<dataset>-<name>`."""
-        figure, files, complete = ReportFigure(self.study, name, title), [], False
+        figure = ReportFigure(self.study, name, title)
         if self.out:
             check_replaceable(*output_files(self.out, f"{self.study.dataset.name}-{name}", bare=self.bare))
         with theme():
+            complete = False
             with suppress(NothingToShow), figure.optional(""):
                 yield figure
                 complete = True
-            if complete:
-                files = figure.finish(self.out, bare=self.bare)
-            else:
+            if not complete:
                 figure.plot = figure.frame = None
+            files = figure.finish(self.out, bare=self.bare)
         for why, command in figure.gaps:
             say(f"{'Incomplete' if complete else 'Missing'}: {title}. {why} It would take: {command}")
         runs = [" ".join(f"{key}={value}" for key, value in changes.items()) for changes, _ in figure.used]
@@ -91,9 +90,8 @@ class Report:
         table = quoted_table(name)
         if self.out:
             files = table.save(self.out, f"paper-{name}")
-            self._record(
-                group="paper", name=name, title=table.title, files=files, notes=table.notes, data=table.source
-            )
+            about = {"title": table.title, "notes": table.notes, "data": table.source}
+            self._record(group="paper", name=name, files=files, **about)
         return table
 
     def __repr__(self) -> str:
@@ -121,21 +119,20 @@ def make_report(
 ) -> Report:
     """A report on the dataset that `settings` and `config` name."""
     known = [*joined(further_groups(choose_classes(settings))).model_fields, *built_in_options()]
-    for name in sorted({*settings} - {*known}):
+    if name := min({*settings} - {*known}, default=None):
         own = ["out", "config", "cached_only", "quick", "bare", "captioners", "methods"]
         raise LapError(f"setting {name!r}", "is not known", suggest(name, dict.fromkeys(own + known)))
     for captioner in as_names(captioners):
         resolve_settings(settings | {"captioner": captioner}, config)
-    folder, quick = None if out is None else Path(str(out)).expanduser(), _switch("quick", quick)
+    folder = None if out is None else Path(str(out)).expanduser()
     if folder:
         check_output(folder, config)
-        check_replaceable(folder / "README.md")
         read_index(folder)
     chosen = as_names(methods) if isinstance(methods, str) else methods
     for method in chosen:
         choose_classes({"method": method})
-    study = Study(settings, config, cached_only=_switch("cached_only", cached_only), out=out, methods=chosen)
-    return Report(study, folder, quick, as_names(captioners), bare=_switch("bare", bare))
+    study = Study(settings, config, _switch("cached_only", cached_only), out, chosen)
+    return Report(study, folder, _switch("quick", quick), as_names(captioners), bare=_switch("bare", bare))
 
 # %% ../../nbs/lib/reports/09_report.ipynb #dd3cddae
 def open_report(question: str, namespace: dict[str, Any], *, preset: str = "smoke") -> Report:
@@ -145,9 +142,8 @@ def open_report(question: str, namespace: dict[str, Any], *, preset: str = "smok
     given = given_parameters(namespace)
     if not given:
         say("No parameters are set, so this is a quick check on the demo.")
-    return replace(
-        make_report(**given or {"dataset": "demo", "preset": preset, "quick": True}), question=question
-    )
+        given = {"dataset": "demo", "preset": preset, "quick": True}
+    return replace(make_report(**given), question=question)
 
 # %% ../../nbs/lib/reports/09_report.ipynb #dc280196
 def questions(only: str | Sequence[str] = ()) -> dict[str, Path]:
@@ -166,7 +162,9 @@ def run_cells(notebook: nbformat.NotebookNode, report: Report | None, name: str)
     for number, cell in enumerate(notebook.cells, 1):
         if cell.cell_type != "code":
             continue
-        place, body, value = f"<{name}, cell {number}>", ast.parse(cell.source).body, None
+        place = f"<{name}, cell {number}>"
+        body = ast.parse(cell.source).body
+        value = None
         last = body[-1].value if body and isinstance(body[-1], ast.Expr) else None
         exec(compile(ast.Module(body[:-1] if last else body, []), place, "exec"), namespace)
         if last:

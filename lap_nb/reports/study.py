@@ -9,9 +9,10 @@ __all__ = ['MISSED', 'Missing', 'command_line', 'PooledRun', 'Study', 'distinct_
 import os
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from numpy.typing import NDArray
 
 from ..answering.loading import load_method
 from ..core.cache import open_cache
-from ..core.device import choose_hardware
+from ..core.device import Hardware, choose_hardware
 from ..core.files import atomic_path
 from ..core.fingerprints import code_digest, file_digest, fingerprint, is_reusable
 from ..core.messages import LapError, say
@@ -62,22 +63,23 @@ class Missing(Exception):
         self.why, self.command = why, command
 
 
+_NO_PICTURES = "The dataset's folder has annotations but no features or videos (see docs/data.md)."
+_NO_VIDEOS = "This captioner reads pixels, and the dataset's folder has no video files (see docs/data.md)."
+_PIXEL_CAPTIONERS = "lavila:FILE,hub:NAME"
+_FLAGS = ("dataset", "data", "method", "preset", "cache", "config", "out", "model")
+
+
 def command_line(verb: str, values: Mapping[str, Any]) -> str:
     """The `lap-nb` command with these values, leaving out any that are None."""
     flags, pairs = [], []
     for name, value in values.items():
-        if value is not None and name in (
-            "dataset",
-            "data",
-            "method",
-            "preset",
-            "cache",
-            "config",
-            "out",
-            "model",
-        ):
+        if value is None:
+            continue
+        if name == "bare":
+            flags.append("--bare")
+        elif name in _FLAGS:
             flags += [f"--{name}={value}"] if str(value).startswith("-") else [f"--{name}", str(value)]
-        elif value is not None:
+        else:
             pairs.append(f"{name}={value}")
     return shlex.join(["lap-nb", verb, *flags, *(["--set", *pairs] if pairs else [])])
 
@@ -126,87 +128,93 @@ class PooledRun(Run):
             self.metrics = self.metrics | summarise(self.predictions)
             self.metrics |= {"settings": self.metrics["settings"] | {"fold": None}, "blind_sr": None}
 
-# %% ../../nbs/lib/reports/06_study.ipynb #360cc2eb
-class _Subject:
-    """One dataset with its base settings, and the commands that would supply what it lacks."""
+# %% ../../nbs/lib/reports/06_study.ipynb #3bd05b62
+@dataclass(frozen=True)
+class _Store:
+    """The runs in `folder`. With a `refusal`, it raises that instead of starting one."""
 
-    def __init__(
-        self,
-        given: Mapping[str, Any],
-        config: str | Path | None = None,
-        *,
-        cached_only: bool = False,
-        out: object = None,
-        methods: Sequence[Any] = (),
-    ) -> None:
-        self.chosen = list(methods)
-        self.given, self.config, self.cached_only, self.out = dict(given), config, cached_only, out
-        self.settings = settings = all_settings(given, config)
+    folder: Path
+    refusal: Missing | None
+
+    def _usable(self, folder: Path, settings: Settings) -> Run | None:
+        run = _finished(folder)
+        if self.refusal and run is None:
+            raise self.refusal
+        return run if self.refusal or is_reusable(settings.classes.values()) else None
+
+    def trained(self, settings: Settings, data_digest: str, hardware: Hardware) -> Run:
+        """The run with these settings, of one fold."""
+        inputs = [files_fingerprint(settings), data_digest, hardware.key]
+        key = fingerprint(settings.model_dump(exclude={"data", "cache"}), run_code(settings), inputs)
+        run = self._usable(self.folder / key, settings)
+        if run is None or (not self.refusal and other_commits(run, settings)):
+            run = run_settings(settings, self.folder / key)
+            _share_weights(run, self.folder / "weights")
+        return run
+
+    def evaluated(self, run: Run, settings: Settings, asked: Mapping[str, Any]) -> Run:
+        """The trained `run`, which has these `settings`, scored again with those `asked`."""
+        key = fingerprint(run.folder.name, run.metrics.get("commits"), dict(asked), code_digest([evaluate]))
+        if found := self._usable(self.folder / key, settings):
+            return found
+        here = settings.model_dump(include={"cache", "device", "precision"})
+        if run.metrics["settings"]["data"] != settings.data:  # It has moved since.
+            here |= settings.model_dump(include={"data", "features"})
+        return evaluate(run, out=self.folder / key, **_named_again(settings), **here, **asked)
+
+# %% ../../nbs/lib/reports/06_study.ipynb #977b6b4d
+@dataclass(eq=False)
+class Study:
+    """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
+
+    given: dict[str, Any]
+    config: str | Path | None = None
+    cached_only: bool = False
+    out: object = None
+    chosen: Sequence[Any] = ()  # The methods that the user has listed.
+
+    def __post_init__(self) -> None:
+        self.settings = settings = all_settings(self.given, self.config)
         self.cache = open_cache(settings.cache)
         self.hardware = choose_hardware(settings.device, settings.precision)
-        is_named = "fold" in {**(read_config(Path(config)) if config else {}), **given}
+        is_named = "fold" in read_config(self.config) | self.given
         folds = range(1, settings.folds + 1) if settings.folds and not is_named else [settings.fold]
         self.datasets = {fold: run_dataset(settings.model_copy(update={"fold": fold})) for fold in folds}
-        self.fold_windows = [
-            windows_of(scored_videos(dataset, settings), settings, settings.evaluate_on)
-            for dataset in self.datasets.values()
-        ]
-        self.dataset, self.windows = self.datasets[settings.fold], [*chain(*self.fold_windows)]
+        self.dataset = self.datasets[settings.fold]
+        scored = (scored_videos(dataset, settings) for dataset in self.datasets.values())
+        self.fold_windows = [windows_of(videos, settings, settings.evaluate_on) for videos in scored]
+        self.windows = [*chain(*self.fold_windows)]
+        refusal = Missing("The run is not in the cache, and no run was to be started.", self.command())
+        self._store = _Store(self.cache.root / "runs", refusal if self.cached_only else None)
+        self._digest = cache(lambda fold: data_fingerprint(self.datasets[fold], settings))
         self._runs: dict[Settings, PooledRun] = {}
 
     def command(self, **changes: Any) -> str:
         """The `lap-nb figures` command for this study, with `changes`."""
-        return command_line(
-            "figures", self.given | {"config": self.config, "out": self.out or "figures"} | changes
-        )
+        places = {"config": self.config, "out": self.out or "figures"}
+        return command_line("figures", self.given | places | changes)
 
     def writer_command(self, verb: str) -> str:
         """The command that has a language model `describe` the actions or write their `graphs`."""
-        return command_line(
-            verb,
-            {
-                "dataset": self.settings.dataset,
-                "data": self.given.get("data", self.settings.data),
-                "model": "MODEL",
-            },
-        )
+        data = self.given.get("data", self.settings.data)
+        return command_line(verb, {"dataset": self.settings.dataset, "data": data, "model": "MODEL"})
 
     def need_pictures(self, *, videos: bool = False) -> None:
         """Raise `Missing` unless the dataset has features or videos; with `videos`, video files."""
         if videos and not all(video.video_file for video in self.dataset.videos):
-            why = (
-                "This captioner reads pixels, and the dataset's folder has no video files (see docs/data.md)."
-            )
-            raise Missing(why, self.command(data="FOLDER_WITH_VIDEOS", captioners="lavila:FILE,hub:NAME"))
+            raise Missing(_NO_VIDEOS, self.command(data="FOLDER_WITH_VIDEOS", captioners=_PIXEL_CAPTIONERS))
         if not self.dataset.has_pictures:
-            why = "The dataset's folder has annotations but no features or videos (see docs/data.md)."
-            raise Missing(why, self.command(features="FOLDER_OF_FEATURES"))
+            raise Missing(_NO_PICTURES, self.command(features="FOLDER_OF_FEATURES"))
 
-# %% ../../nbs/lib/reports/06_study.ipynb #3cf37a85
-class _Methods(_Subject):
     def methods(self, *, labelled: bool) -> dict[str, dict[str, Any]]:
         """The changes that choose each method which does, or does not, use test labels; the user's too."""
-        values = [*(self.chosen or METHODS)]
-        if "method" in self.settings.model_fields_set:
-            configured = own_classes(self.settings).get("method", self.settings.method)
-            values.append(self.given.get("method", configured))
-        needed, changes = {*abilities_needed(self.settings)}, {}
-        for value in values:
-            kind = choose_classes({"method": value})["method"]
-            usual = default_settings(value if value in METHODS else kind)
-            if uses_labels(usual) == labelled and method_of(usual).abilities(usual) >= needed:
-                changes[usual.method] = {"method": value}
-        return changes
+        return {one.method: {"method": value} for value, one in _able(self) if uses_labels(one) == labelled}
 
     def focus(self, *usual: str) -> dict[str, dict[str, Any]]:
         """The same for a figure with room for few methods: those that the user named, or else the `usual`."""
         every = self.methods(labelled=False) | self.methods(labelled=True)
         own = [self.settings.method] if "method" in self.settings.model_fields_set else []
         return every if self.chosen else {name: every[name] for name in own or usual if name in every}
-
-# %% ../../nbs/lib/reports/06_study.ipynb #d84e7a25
-class Study(_Methods):
-    """The runs of one dataset. `given` and `config` are as for `lap_nb.run`; `out` goes into commands."""
 
     def settings_of(self, run: Run) -> Settings:
         """The settings of one of this study's runs, or of one of its folds."""
@@ -216,71 +224,48 @@ class Study(_Methods):
         """The trained method of one of this study's runs, or of one of its folds."""
         return load_method(run, self.settings.device, 1, **_named_again(self.settings_of(run)))
 
-    @cached_property
-    def _data_digests(self) -> dict[int | None, str]:
-        return {fold: data_fingerprint(dataset, self.settings) for fold, dataset in self.datasets.items()}
-
-    def _check_possible(self, settings: Settings) -> None:
-        method = method_of(settings)
-        if not shows_truth(settings):
-            self.need_pictures(videos=not method.reads_features(settings))
-        is_named = GraphOptions.of(settings).graphs
-        if (
-            issubclass(method.Options, GraphOptions)
-            and method.Options.needs_graphs
-            and not is_named
-            and (file := graphs_file(settings))
-            and not file.exists()
-        ):
-            raise Missing(
-                "The method needs state graphs, and the dataset has none.", self.writer_command("graphs")
-            )
-        splits = (self.dataset.split("train"), self.dataset.split(settings.evaluate_on))
-        if settings.short_videos == "drop" and not all(
-            make_windows(v, settings.horizon, "drop") for v in splits
-        ):
-            raise Missing(
-                f"A split has no video of {settings.horizon} steps.", self.command(short_videos="pad")
-            )
-
-    def _fold_run(self, settings: Settings) -> Run:
-        inputs = [files_fingerprint(settings), self._data_digests[settings.fold], self.hardware.key]
-        key = fingerprint(settings.model_dump(exclude={"data", "cache"}), run_code(settings), inputs)
-        run = _finished(self.cache.root / "runs" / key)
-        if run is None and self.cached_only:
-            raise Missing("The run is not in the cache, and no run was to be started.", self.command())
-        is_current = run and is_reusable(settings.classes.values()) and not other_commits(run, settings)
-        if run is None or not (self.cached_only or is_current):
-            run = run_settings(settings, self.cache.root / "runs" / key)
-            _share_weights(run, self.cache.root / "runs" / "weights")
-        return run
-
-    def _evaluated(self, run: Run, settings: Settings, asked: Mapping[str, Any]) -> Run:
-        folder = run.folder.with_name(
-            fingerprint(run.folder.name, run.metrics.get("commits"), dict(asked), code_digest([evaluate]))
-        )
-        if (found := _finished(folder)) and (self.cached_only or is_reusable(settings.classes.values())):
-            return found
-        if self.cached_only:
-            raise Missing("The run is not in the cache, and no run was to be started.", self.command())
-        here = settings.model_dump(include={"cache", "device", "precision"})
-        if run.metrics["settings"]["data"] != settings.data:  # It has moved since.
-            here |= settings.model_dump(include={"data", "features"})
-        return evaluate(run, out=folder, **_named_again(settings), **here, **asked)
-
     def run(self, asked: Mapping[str, Any] | None = None, **changes: Any) -> PooledRun:
         """The run with the study's settings and `changes`. Raises `Missing` if it cannot be had."""
         given = self.given | {"method": "lap"} | changes
         settings = resolve_settings(given, self.config, tolerated=used_options(self.settings))
         if settings not in self._runs:
-            self._check_possible(settings)
+            _check_possible(self, settings)
             folds = [settings.model_copy(update={"fold": fold}) for fold in self.datasets]
-            self._runs[settings] = PooledRun([*map(self._fold_run, folds)])
+            runs = [self._store.trained(each, self._digest(each.fold), self.hardware) for each in folds]
+            self._runs[settings] = PooledRun(runs)
         if not asked:
             return self._runs[settings]
         if not self._runs[settings].metrics["has_model"]:
             return self.run(**changes | dict(asked))
-        return PooledRun([self._evaluated(fold, settings, asked) for fold in self._runs[settings].folds])
+        return PooledRun([self._store.evaluated(run, settings, asked) for run in self._runs[settings].folds])
+
+# %% ../../nbs/lib/reports/06_study.ipynb #35c7794a
+def _able(study: Study) -> Iterator[tuple[Any, Settings]]:
+    """Each method that can answer the study's question: as it was named, and its usual settings."""
+    settings = study.settings
+    values = [*(study.chosen or METHODS)]
+    if "method" in settings.model_fields_set:
+        values.append(study.given.get("method", own_classes(settings).get("method", settings.method)))
+    for value in values:
+        usual = default_settings(value if value in METHODS else choose_classes({"method": value})["method"])
+        if method_of(usual).abilities(usual) >= {*abilities_needed(settings)}:
+            yield value, usual
+
+
+def _check_possible(study: Study, settings: Settings) -> None:
+    method, dataset = method_of(settings), study.dataset
+    if not shows_truth(settings):
+        study.need_pictures(videos=not method.reads_features(settings))
+    needs_graphs = issubclass(method.Options, GraphOptions) and method.Options.needs_graphs
+    usual_file = graphs_file(settings) if needs_graphs and not GraphOptions.of(settings).graphs else None
+    if usual_file and not usual_file.exists():
+        why = "The method needs state graphs, and the dataset has none."
+        raise Missing(why, study.writer_command("graphs"))
+    if settings.short_videos == "drop":
+        for split in ("train", settings.evaluate_on):
+            if not make_windows(dataset.split(split), settings.horizon, "drop"):
+                why = f"A split has no video of {settings.horizon} steps."
+                raise Missing(why, study.command(short_videos="pad"))
 
 # %% ../../nbs/lib/reports/06_study.ipynb #aa8262f5
 def distinct_ends(windows: Sequence[Window]) -> dict[int, Observation]:
@@ -309,9 +294,8 @@ MISSED = ("Neither end missed", "Start missed", "Goal missed", "Both ends missed
 
 def missed_ends(run: Run) -> NDArray[np.str_]:
     """For each window, which of `MISSED` it is. A wrong action and `unknown` are both misses."""
-    wrong = np.array(
-        [np.not_equal(r["recognised"], [r["truth"][0], r["truth"][-1]]) for r in run.predictions]
-    )
+    ends = np.array([(record["truth"][0], record["truth"][-1]) for record in run.predictions])
+    wrong = ends != [record["recognised"] for record in run.predictions]
     return np.array(MISSED)[wrong @ [1, 2]]
 
 # %% ../../nbs/lib/reports/06_study.ipynb #f96549b8

@@ -75,17 +75,17 @@ def latex_text(text: str) -> str:
 
 
 def _csv_cell(cell: Any) -> Any:
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return "'" + cell if is_formula else "" if pd.isna(cell) is True else cell
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+        return "'" + cell
+    return "" if pd.isna(cell) is True else cell
 
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     """`rows` as CSV, with every column that any of them has, and with no text that is a formula."""
     names = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [names, *(map(row.get, names) for row in rows)]
     text = StringIO()
-    csv.writer(text).writerows(
-        map(_csv_cell, line) for line in [names, *(map(row.get, names) for row in rows)]
-    )
+    csv.writer(text).writerows(map(_csv_cell, line) for line in lines)
     return text.getvalue()
 
 
@@ -98,9 +98,8 @@ def _latex_cell(cell: Any) -> str:
         return latex_text(_shown(cell))
     text = str(cell).replace("-", "$-$").replace("+", "$+$").replace("±", r"$\pm$")
     value, _, spread = text.partition(" ")
-    return (rf"\textbf{{{value}}}" if cell.best else value) + (
-        rf" {{\scriptsize {spread}}}" if spread else ""
-    )
+    value = rf"\textbf{{{value}}}" if cell.best else value
+    return rf"{value} {{\scriptsize {spread}}}" if spread else value
 
 # %% ../../nbs/lib/reports/01_tables.ipynb #194764b2
 ROWS_ON_A_PAGE = 32
@@ -124,16 +123,12 @@ def _latex_head(columns: Sequence[Any]) -> list[str]:
 
 def _latex(frame: pd.DataFrame, caption: str, breaks: Sequence[int], label: str) -> list[str]:
     head = [r"\toprule", *_latex_head(list(frame.columns)), r"\midrule"]
-    rows = enumerate(frame.itertuples(index=False))
-    body = [
-        r"\midrule " * (number in breaks and number % ROWS_ON_A_PAGE > 0) + _latex_line(row)
-        for number, row in rows
-    ]
-    numeric = (
-        any(isinstance(cell, Estimate | int | float) and pd.notna(cell) for cell in cells)
-        for _, cells in frame.items()
-    )
-    alignment = "".join("r" if is_number else "l" for is_number in numeric)
+    body = []
+    for number, row in enumerate(frame.itertuples(index=False)):
+        has_rule = number in breaks and number % ROWS_ON_A_PAGE > 0  # The head of a page has its own.
+        body.append((r"\midrule " if has_rule else "") + _latex_line(row))
+    is_number = frame.map(lambda cell: isinstance(cell, Estimate | int | float) and pd.notna(cell))
+    alignment = "".join("r" if has_numbers else "l" for has_numbers in is_number.any())
     lines = [r"% Needs \usepackage{booktabs,graphicx}"]
     for first in range(0, len(body), ROWS_ON_A_PAGE):
         lines += [
@@ -166,22 +161,16 @@ class Table:
 
     def csv(self) -> str:
         columns: dict[str, list[Any]] = {}
-        for name, cells in self.frame.items():
-            parts = {"value": _shown(name), "low": f"{_shown(name)} low", "high": f"{_shown(name)} high"}
+        for heading, cells in self.frame.items():
+            name = _shown(heading)
+            columns[name] = [cell.value if isinstance(cell, Estimate) else cell for cell in cells]
             if any(isinstance(cell, Estimate) for cell in cells):
-                columns |= {
-                    label: [getattr(cell, part, cell if part == "value" else None) for cell in cells]
-                    for part, label in parts.items()
-                }
-            else:
-                columns[_shown(name)] = list(cells)
-        rows = [
-            {
-                name: round(cell, 4) if isinstance(cell, float) else cell
-                for name, cell in zip(columns, row, strict=True)
-            }
-            for row in zip(*columns.values(), strict=True)
-        ]
+                for bound in ("low", "high"):
+                    columns[f"{name} {bound}"] = [getattr(cell, bound, None) for cell in cells]
+        rows = []
+        for cells in zip(*columns.values(), strict=True):
+            rounded = [round(cell, 4) if isinstance(cell, float) else cell for cell in cells]
+            rows.append(dict(zip(columns, rounded, strict=True)))
         return as_csv([row | {"Source": self.source, "Notes": " ".join(self.notes)} for row in rows])
 
     def markdown(self) -> str:
@@ -189,9 +178,8 @@ class Table:
         widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
-        return "\n".join(
-            [f"**{markdown_text(self.heading)}**", "", *lines, "", *map(markdown_text, self.notes), ""]
-        )
+        notes = map(markdown_text, self.notes)
+        return "\n".join([f"**{markdown_text(self.heading)}**", "", *lines, "", *notes, ""])
 
     def latex(self) -> str:
         caption = latex_text(" ".join([self.heading, *self.notes]))

@@ -146,9 +146,9 @@ _SPEC = re.compile(r"(?P<place>.+\.py|(?!(?:milnce|lavila|hub):)[\w.]+):(?P<name
 
 def names_a_class(value: Any) -> bool:
     """Whether a setting's `value` is a class, or text that leads to one."""
-    return isinstance(value, type) or bool(
-        isinstance(value, str) and _SPEC.fullmatch(value) and not Path(value).exists()
-    )
+    if isinstance(value, str):
+        return bool(_SPEC.fullmatch(value)) and not Path(value).exists()
+    return isinstance(value, type)
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -185,23 +185,19 @@ def _import(place: str) -> ModuleType:
 def find_class(value: str | type, base: type) -> type:
     """The subclass of `base` that `value` is, or names."""
     found: Any = value
+    wanted = f"lap_nb.{base.__name__}"
     if isinstance(value, str):
         place, _, name = value.rpartition(":")
         members = vars(_import(place))
         if name not in members:
-            fitting = [
-                n for n, kind in members.items() if isinstance(kind, type) and base in kind.__mro__[1:]
-            ]
-            remedy = (
-                suggest(name, fitting) if fitting else f"Define a subclass of lap_nb.{base.__name__} there."
-            )
+            classes = {other: kind for other, kind in members.items() if isinstance(kind, type)}
+            fitting = [other for other, kind in classes.items() if base in kind.__mro__[1:]]
+            remedy = suggest(name, fitting) if fitting else f"Define a subclass of {wanted} there."
             raise LapError(place, f"has no class {name!r}", remedy)
         found = members[name]
     if not (isinstance(found, type) and issubclass(found, base)):
         label = getattr(value, "__name__", value)
-        raise LapError(
-            repr(label), f"is not a {base.__name__}", f"Make it a subclass of lap_nb.{base.__name__}."
-        )
+        raise LapError(repr(label), f"is not a {base.__name__}", f"Make it a subclass of {wanted}.")
     return found
 
 # %% ../../nbs/lib/runs/00_catalogue.ipynb #6b93f855
@@ -225,11 +221,8 @@ def portable(value: str | type, cache: Cache) -> str:
 def _own(value: str | type, base: type, taken: Iterable[str]) -> type:
     kind = find_class(value, base)
     if kind.__name__ in taken:
-        raise LapError(
-            f"class {kind.__name__!r}",
-            f"has the name of a built-in {base.__name__.lower()}",
-            "Rename the class.",
-        )
+        cause = f"has the name of a built-in {base.__name__.lower()}"
+        raise LapError(f"class {kind.__name__!r}", cause, "Rename the class.")
     return kind
 
 
@@ -282,23 +275,19 @@ def choose_classes(values: Mapping[str, Any]) -> dict[str, type]:
 
 def own_classes(settings: CommonSettings) -> dict[str, type]:
     """Those of the settings' classes that were given as classes, and not by a built-in name."""
-    return {
-        name: kind
-        for name, kind in settings.classes.items()
-        if getattr(settings, name, None) == kind.__name__
-    }
+    values = dict(settings)
+    return {name: kind for name, kind in settings.classes.items() if values.get(name) == kind.__name__}
 
 
 def options_of(kind: Any) -> type[Options]:
     """The options that a class declares."""
+    source = f"class {kind.__name__!r}"
     if not (isinstance(kind.Options, type) and issubclass(kind.Options, Options)):
-        raise LapError(
-            f"class {kind.__name__!r}", "has Options of another kind", "Write: class Options(lap_nb.Options)."
-        )
+        raise LapError(source, "has Options of another kind", "Write: class Options(lap_nb.Options).")
     taken = {*CommonSettings.model_fields, "out", "config", "grid", "jobs", "slurm", "classes"}
-    for name in kind.Options.model_fields.keys() & taken:
+    if clashes := kind.Options.model_fields.keys() & taken:
         remedy = "Rename it; every run's settings are in self.settings."
-        raise LapError(f"class {kind.__name__!r}", f"has an option {name!r}, which every run has", remedy)
+        raise LapError(source, f"has an option {min(clashes)!r}, which every run has", remedy)
     return kind.Options
 
 # %% ../../nbs/lib/runs/00_catalogue.ipynb #998d0e3c
@@ -306,9 +295,8 @@ def further_groups(classes: Mapping[str, type]) -> tuple[type[Options], ...]:
     """The groups that `classes` declare, and `Settings` lacks."""
     groups = list(dict.fromkeys(map(options_of, classes.values())))
     everything: list[type] = [*groups, Settings]
-    return tuple(
-        g for g in groups if not any(other is not g and issubclass(other, g) for other in everything)
-    )
+    inherited = {base for group in everything for base in group.__mro__[1:]}
+    return tuple(group for group in groups if group not in inherited)
 
 
 @cache
@@ -318,9 +306,8 @@ def joined(groups: tuple[type[Options], ...]) -> type[Settings]:
         return Settings
     # Fields are named afresh, as groups may inherit the same ones in different orders.
     fields = {name: field for group in reversed(groups) for name, field in group.model_fields.items()}
-    return create_model(
-        "Settings", __base__=Settings, **{name: (f.annotation, f) for name, f in fields.items()}
-    )  # type: ignore[call-overload]
+    declared: dict[str, Any] = {name: (field.annotation, field) for name, field in fields.items()}
+    return create_model("Settings", __base__=Settings, **declared)
 
 
 def with_classes(classes: Mapping[str, type], values: Mapping[str, Any]) -> Settings:
@@ -330,13 +317,12 @@ def with_classes(classes: Mapping[str, type], values: Mapping[str, Any]) -> Sett
     settings.classes.update(classes)
     return settings
 
-
+# %% ../../nbs/lib/runs/00_catalogue.ipynb #a997de1b
 @cache
 def default_settings(method: Any) -> Settings:
     """The settings of a method, when nothing else is set."""
-    return with_classes(
-        choose_classes({"method": method}), {"dataset": "demo", "method": getattr(method, "__name__", method)}
-    )
+    name = getattr(method, "__name__", method)
+    return with_classes(choose_classes({"method": method}), {"dataset": "demo", "method": name})
 
 
 def replaced_parts(settings: Settings) -> list[str]:
@@ -357,7 +343,7 @@ def built_in_options() -> dict[str, FieldInfo]:
 
 
 def server_options() -> set[str]:
-    """Those that hold a server's address."""
+    """The names of the built-in options that hold a server's address."""
     return {name for name, field in built_in_options().items() if "server" in field.metadata}
 
 

@@ -7,6 +7,7 @@ __all__ = ['check_model', 'match_actions', 'evaluate']
 
 # %% ../../nbs/lib/runs/05_evaluation.ipynb #bffe054b
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -29,11 +30,7 @@ from ..problem.prediction import Prediction, rank_plans
 from ..problem.questions import observation_source, scored_videos, windows_of
 from ..problem.settings import Trial
 from ..problem.tasks import read_tasks
-from lap_nb.problem.training_data import (
-    TrainingData,
-    data_fingerprint,
-    observe_ends,
-)
+from ..problem.training_data import TrainingData, data_fingerprint, observe_ends
 from ..problem.windows import Window
 from lap_nb.runs.catalogue import (
     Settings,
@@ -87,7 +84,7 @@ def check_model(run: Run, settings: Settings) -> None:
 
 def _typed(trained: Settings, given: Mapping[str, Any]) -> Settings:
     """Checked settings for the asking and the reading: those `given`, and else the `trained` run's."""
-    for name in sorted(given.keys() - _ASKING - _READING):
+    if name := min(given.keys() - _ASKING - _READING, default=None):
         if name not in type(trained).model_fields:
             raise LapError(f"setting {name!r}", "is not known", suggest(name, sorted(_ASKING | _READING)))
         remedy = "Use `lap-nb run`, which takes from the cache whatever need not be trained again."
@@ -100,7 +97,9 @@ def _typed(trained: Settings, given: Mapping[str, Any]) -> Settings:
     if "folds" in given:
         kept -= {"fold"}
     if given.get("question", trained.question) != trained.question:
-        kept -= {"history", "draws", *(["horizon"] if given["question"] == "length" else [])}
+        kept -= {"history", "draws"}
+        if given["question"] == "length":
+            kept -= {"horizon"}
     return typed_settings({**trained.model_dump(include=kept), **given})
 
 
@@ -119,18 +118,19 @@ def match_actions(model: Sequence[Action], data: Sequence[Action]) -> tuple[list
     """For each of the model's actions, its id among `data`'s; and those with the model's own added."""
     if [(a.task, a.name) for a in model] == [(a.task, a.name) for a in data]:
         return list(range(len(model))), list(data)
-    namesakes: dict[str, list[int]] = {}
+    namesakes = defaultdict(list)
     for number, action in enumerate(data):
-        namesakes.setdefault(name_key(action.name), []).append(number)
+        namesakes[name_key(action.name)].append(number)
     ids, actions = [], list(data)
     for action in model:
-        found = namesakes.get(name_key(action.name), [])
+        found = namesakes[name_key(action.name)]
         if len(found) > 1:
             found = [number for number in found if name_key(data[number].task) == name_key(action.task)]
         if len(found) > 1:
             found = [number for number in found if data[number].name == action.name]
         if len(found) != 1:
-            found, actions = [len(actions)], [*actions, action]
+            found = [len(actions)]
+            actions.append(action)
         ids += found
     return ids, actions
 
@@ -147,9 +147,8 @@ def _renumbered(prediction: Prediction, ids: Sequence[int]) -> Prediction:
             plans[tuple(each(plan))] = plans.get(tuple(each(plan)), 0.0) + probability
     ends = None if prediction.ends is None else torch.tensor([*map(each, prediction.ends.tolist())])
     done = prediction.done and [*map(each, prediction.done)]
-    return replace(
-        prediction, proposals=rank_plans(merged, prediction.proposals.plans.shape[1]), ends=ends, done=done
-    )
+    proposals = rank_plans(merged, prediction.proposals.plans.shape[1])
+    return replace(prediction, proposals=proposals, ends=ends, done=done)
 
 # %% ../../nbs/lib/runs/05_evaluation.ipynb #d30302c8
 def _in_model_ids(
@@ -157,11 +156,11 @@ def _in_model_ids(
 ) -> list[Window]:
     own = {action: ids.index(action) for action in ids if ids.count(action) == 1}
     for window in windows:
-        shown = (
-            range(window.first_step) if settings.question == "next" else (window.steps[0], window.steps[-1])
-        )
-        for action in {window.video.steps[step].action for step in shown} - own.keys():
-            cause = f"has no single action {dataset.actions[action].name!r}, which it would have to be told"
+        is_history = settings.question == "next"
+        shown = range(window.first_step) if is_history else (window.steps[0], window.steps[-1])
+        if unknown := {window.video.steps[step].action for step in shown} - own.keys():
+            name = dataset.actions[min(unknown)].name
+            cause = f"has no single action {name!r}, which it would have to be told"
             raise LapError(f"method {settings.method!r}", cause, "Leave out the videos with that action.")
     videos = {
         name: replace(video, steps=tuple(replace(s, action=own.get(s.action, -1)) for s in video.steps))
@@ -171,21 +170,18 @@ def _in_model_ids(
 
 # %% ../../nbs/lib/runs/05_evaluation.ipynb #67e0ca02
 def _scored_dataset(run: Run, settings: Settings, given: Mapping[str, Any]) -> Dataset:
-    # Nothing is trained, so the data need have no training video.
-    settings = settings.model_copy(update={"train_videos": run.metrics["settings"].get("train_videos") or 0})
+    wanted = run.metrics["settings"].get("train_videos") if settings.split_seed else None
+    settings = settings.model_copy(update={"train_videos": wanted or 0})
     if (run.folder / "model" / "videos").is_dir() or given.keys() & {*_READING, "evaluate_on"}:
         return run_dataset(settings)
     with suppress(LapError):
         dataset = run_dataset(settings)
         if data_fingerprint(dataset, settings) == run.metrics.get("data_fingerprint"):
             return dataset
-    dataset, scored = reopen_dataset(settings), {record["video"] for record in run.predictions}
-    splits: dict[str, Any] = {
-        video.name: settings.evaluate_on if video.name in scored else "train" for video in dataset.videos
-    }
-    return replace(
-        dataset, videos=tuple(replace(video, split=splits[video.name]) for video in dataset.videos)
-    )
+    dataset = reopen_dataset(settings)
+    splits = {record["video"]: settings.evaluate_on for record in run.predictions}
+    videos = tuple(replace(video, split=splits.get(video.name, "train")) for video in dataset.videos)
+    return replace(dataset, videos=videos)
 
 
 def _trained_on(run: Run, windows: Sequence[Window], settings: Settings) -> tuple[int, list[str]]:
@@ -195,8 +191,8 @@ def _trained_on(run: Run, windows: Sequence[Window], settings: Settings) -> tupl
         is_tested = videos.keys() <= {record["video"] for record in run.predictions}
         doubt = "The run does not record its training videos, so it may have trained on some of these."
         return 0, [] if is_tested else [doubt]
-    marks, cache = read_part(run.folder / "model" / "videos"), open_cache(settings.cache)
-    scored = [video_marks(video, cache) for video in videos.values()]
+    marks = read_part(run.folder / "model" / "videos")
+    scored = [video_marks(video, open_cache(settings.cache)) for video in videos.values()]
     uses = {"train": "was trained on"}
     if settings.evaluate_on == "test":
         uses["val"] = "was validated on"
@@ -207,17 +203,14 @@ def _trained_on(run: Run, windows: Sequence[Window], settings: Settings) -> tupl
 # %% ../../nbs/lib/runs/05_evaluation.ipynb #127b7d01
 def _check_alike(run: Run, data: TrainingData, window: Window, source: str) -> None:
     learned = run.metrics["observations"]
-    shape = (
-        list(observe_ends(data.observer, [window])[0].features.shape[1:])
-        if source == learned["source"]
-        else []
-    )
-    if shape != learned["shape"]:
-        found = f"{source} of shape {shape}" if shape else source
-        cause = f"gives {found}, and the run was trained on {learned['source']} of shape {learned['shape']}"
-        raise LapError(
-            data.settings.data or data.dataset.name, cause, "Extract its features as the run's were."
-        )
+    found = source
+    if source == learned["source"]:
+        shape = list(observe_ends(data.observer, [window])[0].features.shape[1:])
+        if shape == learned["shape"]:
+            return
+        found = f"{source} of shape {shape}"
+    cause = f"gives {found}, and the run was trained on {learned['source']} of shape {learned['shape']}"
+    raise LapError(data.settings.data or data.dataset.name, cause, "Extract its features as the run's were.")
 
 # %% ../../nbs/lib/runs/05_evaluation.ipynb #14116651
 def _evaluation(
@@ -228,25 +221,23 @@ def _evaluation(
     known = [Action(one["name"], one["task"], one["description"]) for one in run.actions]
     ids, actions = match_actions(known, dataset.actions)
     if not (matched := {*ids}) & {action for window in windows for action in window.actions}:
-        raise LapError(
-            settings.data or settings.dataset, f"has no action of {run.folder}", "Name them alike."
-        )
-    hardware, model = choose_hardware(settings.device, settings.precision), run.folder / "model"
-    data = TrainingData(
-        dataset, settings.for_training(), observer_for(with_commits(settings, run.metrics), hardware)
-    )
+        source = settings.data or settings.dataset
+        raise LapError(source, f"has no action of {run.folder}", "Name them alike.")
+    hardware = choose_hardware(settings.device, settings.precision)
+    observer = observer_for(with_commits(settings, run.metrics), hardware)
+    data = TrainingData(dataset, settings.for_training(), observer)
+    model = run.folder / "model"
     _check_alike(run, data, windows[0], observation_source(dataset, settings))
     if (model / "tasks").is_dir():
         check_tasks(read_tasks(model / "tasks").__contains__, windows, settings)
     kept = settings.for_asking().model_dump(include={"top_plans", "draws", "short_videos", "cache", "device"})
-    method = method_of(trained)(
-        with_commits(trained, run.metrics).for_training().model_copy(update=kept), hardware
-    )
+    as_trained = with_commits(trained, run.metrics).for_training()
+    method = method_of(trained)(as_trained.model_copy(update=kept), hardware)
     restore_parts(method, model, [action.description for action in known], data.cache)
     live_curves(out).begin()
-    is_renumbered, asked = ids != list(range(len(dataset.actions))), windows
-    if is_renumbered and uses_labels(settings):
-        asked = _in_model_ids(windows, ids, dataset, settings)
+    is_renumbered = ids != list(range(len(dataset.actions)))
+    is_told = is_renumbered and uses_labels(settings)
+    asked = _in_model_ids(windows, ids, dataset, settings) if is_told else windows
     began = time.perf_counter()
     prediction, shape = ask(method, data.observer, asked, settings)
     prediction = _renumbered(prediction, ids) if is_renumbered else prediction
@@ -260,9 +251,8 @@ def _evaluation(
     learned_from = run.metrics.get("unsplit_fingerprint", run.metrics.get("data_fingerprint"))
     evaluated["digest"] = fingerprint(learned_from, run.metrics.get("code_fingerprint"))[:8]
     if identity["data_fingerprint"] != run.metrics.get("data_fingerprint"):
-        evaluated["data"] = (
-            Path(trained.data).name if DATASETS[trained.dataset].is_own and trained.data else trained.dataset
-        )
+        is_folder = DATASETS[trained.dataset].is_own
+        evaluated["data"] = Path(trained.data).name if is_folder and trained.data else trained.dataset
         caveats.append(f"It was trained on other data, or another split: {evaluated['data']}.")
     metrics |= identity | {
         "caveats": metrics["caveats"] + caveats,
@@ -299,11 +289,8 @@ def evaluate(run: Run | str | Path, *, out: str | Path | None = None, **settings
     named again, as they were for the run.
     """
     run = open_run(run.folder if isinstance(run, Run) else run)
-    named = {
-        n: settings.pop(n)
-        for n in ("method", *run.metrics.get("classes", {}), *server_options())
-        if n in settings
-    }
+    named_again = {"method", *run.metrics.get("classes", {}), *server_options()}
+    named = {name: settings.pop(name) for name in named_again & settings.keys()}
     trained = stored_settings(run.metrics, run.folder, named)
     check_model(run, trained)
     verify(run.folder / "model")
@@ -314,10 +301,8 @@ def evaluate(run: Run | str | Path, *, out: str | Path | None = None, **settings
         "data_fingerprint": data_fingerprint(dataset, chosen),
         "model_fingerprint": file_digest(run.folder / "model" / SEAL),
     }
-    suffix = fingerprint(fingerprints)[:8]
-    folder = (
-        Path("runs", f"{folder_name(chosen)}-evaluated-{suffix}") if out is None else Path(out).expanduser()
-    )
+    name = f"{folder_name(chosen)}-evaluated-{fingerprint(fingerprints)[:8]}"
+    folder = Path("runs", name) if out is None else Path(out).expanduser()
     check_output(folder, run.folder)
     identity = fingerprints | run_identity(chosen, dataset)
     identity["files_fingerprint"] = run.metrics.get("files_fingerprint", "")

@@ -57,11 +57,8 @@ def _tidy(name: str, value: Any, field: FieldInfo) -> Any:
     kinds = (field.annotation, *get_args(field.annotation))
     if value.lower() in ("", "none") and type(None) in kinds:
         return None
-    if (
-        "file" in field.metadata
-        or Path in kinds
-        or (name == "descriptions" and value not in ("elaborated", "names"))
-    ):
+    is_descriptions_file = name == "descriptions" and value not in ("elaborated", "names")
+    if "file" in field.metadata or Path in kinds or is_descriptions_file:
         return _absolute(value)
     if "model" in field.metadata and value not in PARTS[Captioner]:
         prefix, place = re.findall(r"^((?:lavila|milnce|hub):)?(.*)$", value, re.DOTALL)[0]
@@ -70,18 +67,20 @@ def _tidy(name: str, value: Any, field: FieldInfo) -> Any:
     return value
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """The `name = value` pairs of a TOML file."""
+def read_config(path: str | Path | None) -> dict[str, Any]:
+    """The `name = value` pairs of a TOML file, if there is one."""
     remedy = 'Give a TOML file of lines such as: threshold = 0.9 or forcing = "teacher".'
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(read_text(Path(path))) if path else {}
     except ValueError as error:
         raise LapError(path, f"cannot be read ({first_line(error)})", remedy) from error
 
 # %% ../../nbs/lib/runs/01_presets.ipynb #5bc70973
 def _defaults(values: Mapping[str, Any], groups: Collection[type[Options]]) -> dict[str, Any]:
     source = DATASETS.get(str(values.get("dataset")))
-    defaults = dict(source.defaults) if source and next(iter(source.defaults), "") not in values else {}
+    defaults = dict(source.defaults) if source else {}
+    if next(iter(defaults), None) in values:
+        defaults = {}
     declared = {name for group in groups for name in group.model_fields}
     defaults |= {name: value for name, value in Settings.defaults(values).items() if name not in declared}
     for group in groups:
@@ -97,26 +96,25 @@ def _check_storable(settings: Settings) -> None:
             remedy = "Give it a name as text, and look that up in your class."
             raise LapError(f"setting {name!r}", "is not a value that a run can store", remedy) from None
 
-
+# %% ../../nbs/lib/runs/01_presets.ipynb #10b9c013
 def check_question(settings: Settings) -> None:
     """Raise unless the settings make a question, and one that their method can answer."""
-    method, needed = method_of(settings), abilities_needed(settings)
+    method = method_of(settings)
+    needed = abilities_needed(settings)
     for ability, name in needed.items():
         if ability not in method.abilities(settings):
             cause = f"cannot be {getattr(settings, name)!r} for the method {settings.method}"
             raise LapError(f"setting {name!r}", cause, who_answers(*needed))
     if (settings.fold or settings.folds) and not 1 <= (settings.fold or 0) <= (settings.folds or 0):
-        remedy = (
-            f"Give 1 to {settings.folds}." if settings.folds else "Say how many there are, as in folds=5."
-        )
+        count = settings.folds
+        remedy = f"Give 1 to {count}." if count else "Say how many there are, as in folds=5."
         raise LapError("setting 'fold'", f"cannot be {settings.fold}", remedy)
     if settings.history == "uncut" and (settings.question != "next" or shows_truth(settings)):
         remedy = "Set question=next, with a recogniser that looks at the video."
         raise LapError("setting 'history'", "cannot be 'uncut' for this question", remedy)
-    for name in disturbances_of(settings) if settings.question == "next" else ():
-        raise LapError(
-            f"setting {name!r}", "disturbs a start and a goal, which question=next lacks", "Leave it out."
-        )
+    if settings.question == "next" and (disturbed := disturbances_of(settings)):
+        cause = "disturbs a start and a goal, which question=next lacks"
+        raise LapError(f"setting {min(disturbed)!r}", cause, "Leave it out.")
     if settings.draws and settings.question != "ends":
         raise LapError("setting 'draws'", "is for PDPP's metrics, which need question=ends", "Leave it out.")
     if settings.horizon < 2 and settings.question != "next":
@@ -126,30 +124,26 @@ def check_question(settings: Settings) -> None:
 def typed_settings(
     given: Mapping[str, Any], config: str | Path | None = None, *, tolerated: Collection[str] = ()
 ) -> Settings:
-    """Complete settings, read or not: `given` over the `config` file, over the preset, over the defaults.
+    """Complete settings: `given` over the `config` file, over the preset, over the defaults.
 
     The options in `tolerated` belong to other classes of the user's, and are no error.
     """
-    stored = read_config(Path(config)) if config else {}
+    stored = read_config(config)
 
     def source(name: object) -> str:
         return f"{config}, setting {name!r}" if name in stored and name not in given else f"setting {name!r}"
 
-    typed = {
-        name: value for name, value in {**stored, **given}.items() if (name, value) != ("recogniser", "auto")
-    }
+    typed = {**stored, **given}
+    if typed.get("recogniser") == "auto":
+        del typed["recogniser"]
     classes = choose_classes(typed)
     groups = further_groups(classes)
     model = joined(groups)
     fields = model.model_fields
-    for name in sorted(typed.keys() - fields.keys() - {*tolerated}):
-        if name not in built_in_options():
-            raise LapError(
-                source(name), "is not known", suggest(name, sorted({*fields, *built_in_options()}))
-            )
-    values: dict[str, Any] = {
-        name: _tidy(name, value, fields[name]) for name, value in typed.items() if name in fields
-    }
+    if unknown := typed.keys() - fields.keys() - {*tolerated} - built_in_options().keys():
+        remedy = suggest(min(unknown), sorted({*fields, *built_in_options()}))
+        raise LapError(source(min(unknown)), "is not known", remedy)
+    values = {name: _tidy(name, value, fields[name]) for name, value in typed.items() if name in fields}
     values |= {name: kind.__name__ for name, kind in classes.items() if names_a_class(typed.get(name))}
     try:
         settings = model(**_defaults(values, groups) | values)
@@ -167,15 +161,13 @@ def typed_settings(
     return settings
 
 
-def all_settings(
-    given: Mapping[str, Any], config: str | Path | None = None, *, tolerated: Collection[str] = ()
-) -> Settings:
+def all_settings(given: Mapping[str, Any], config: str | Path | None = None) -> Settings:
     """As `typed_settings`, for a question that their method can answer."""
-    settings = typed_settings(given, config, tolerated=tolerated)
+    settings = typed_settings(given, config)
     check_question(settings)
     return settings
 
-
+# %% ../../nbs/lib/runs/01_presets.ipynb #5f894aa9
 def ignored_options(settings: Settings, given: Collection[str]) -> list[str]:
     """The names among `given` that neither the method nor its parts read."""
     common = {*CommonSettings.model_fields}
@@ -190,8 +182,9 @@ def resolve_settings(
     given: Mapping[str, Any], config: str | Path | None = None, *, tolerated: Collection[str] = ()
 ) -> Settings:
     """As `all_settings`, with every option that the method does not read at its default."""
-    settings = all_settings(given, config, tolerated=tolerated)
-    typed = {**(read_config(Path(config)) if config else {}), **given}
+    settings = typed_settings(given, config, tolerated=tolerated)
+    check_question(settings)
+    typed = {**read_config(config), **given}
     # The method's own come first, since they may change which parts there are.
     ignored = method_of(settings).unread(settings) & typed.keys() or {*ignored_options(settings, typed)}
     if shows_truth(settings):  # That changes the question, even for a method without a recogniser.
@@ -220,46 +213,41 @@ def upgraded_settings(metrics: Mapping[str, Any]) -> dict[str, Any]:
 # %% ../../nbs/lib/runs/01_presets.ipynb #9807f922
 def stored_settings(metrics: Mapping[str, Any], folder: Path, named: Mapping[str, Any]) -> Settings:
     """The settings in a run's `metrics`, with the user's classes from `named`."""
-    stored, own = upgraded_settings(metrics), metrics.get("classes", {})
+    stored = upgraded_settings(metrics)
+    own = metrics.get("classes", {})
     if metrics["version"] < 3 and stored.get("text_pooling", "auto") == "auto":
         stored["text_pooling"] = "mean" if metrics["version"] == 1 else "own"
     servers = {name for name in server_options() if stored.get(name)}
-    for name in sorted(servers - named.keys()):
-        cause = f"planned through the server {stored[name]}"
-        raise LapError(
-            folder, cause, f"If you trust it with your key, name it again, as --set {name}=ADDRESS."
-        )
+    if name := min(servers - named.keys(), default=None):
+        remedy = f"If you trust it with your key, name it again, as --set {name}=ADDRESS."
+        raise LapError(folder, f"planned through the server {stored[name]}", remedy)
     stored |= {name: named[name] for name in servers}
     for name in sorted(named.keys() - own.keys()):
         if str(named[name]) != str(stored.get(name)):
             raise LapError(folder, f"was not made with a {name} of your own", f"Leave out {name}.")
-    for name in sorted(own.keys() - named.keys()):
+    if name := min(own.keys() - named.keys(), default=None):
         flag = "--method " if name == "method" else f"--set {name}="
-        raise LapError(
-            folder, f"needs your class {stored.get(name)!r}", f"Name it again, as {flag}FILE.py:Class."
-        )
+        remedy = f"Name it again, as {flag}FILE.py:Class."
+        raise LapError(folder, f"needs your class {stored.get(name)!r}", remedy)
     if "method" not in own:
         find_method(str(stored.get("method")))
     # Only built-in names are taken from the folder.
-    classes = choose_classes(
-        {name: value for name, value in stored.items() if not names_a_class(value)} | dict(named)
-    )
+    trusted = {name: value for name, value in stored.items() if not names_a_class(value)}
+    classes = choose_classes(trusted | dict(named))
     for name in own:
         if name not in classes or classes[name].__name__ != stored.get(name):
             raise LapError(folder, f"was made with the {name} {stored.get(name)!r}", "Name that class.")
     try:
         return with_classes(classes, stored)
     except ValidationError as error:
-        name = ".".join(map(str, error.errors()[0]["loc"]))
-        raise LapError(
-            folder / "metrics.json", f"has no valid setting {name!r}", "Copy the run folder again."
-        ) from None
+        cause = f"has no valid setting {'.'.join(map(str, error.errors()[0]['loc']))!r}"
+        raise LapError(folder / "metrics.json", cause, "Copy the run folder again.") from None
 
 # %% ../../nbs/lib/runs/01_presets.ipynb #48124a70
 def with_commits(settings: Settings, metrics: Mapping[str, Any]) -> Settings:
     """`settings`, with each hub model pinned to the commit that a run's `metrics` record."""
-    commits, fields = metrics.get("commits", {}), type(settings).model_fields
+    commits = metrics.get("commits", {})
+    fields = type(settings).model_fields
     names = [name for name in commits if name in fields and "model" in fields[name].metadata]
-    return settings.model_copy(
-        update={name: pinned(getattr(settings, name), commits[name]) for name in names}
-    )
+    exact = {name: pinned(getattr(settings, name), commits[name]) for name in names}
+    return settings.model_copy(update=exact)

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +90,11 @@ def prepare(method: Method, dataset: Dataset, settings: Settings) -> TrainingDat
 
 def check_tasks(is_known: Callable[[str], bool], windows: Sequence[Window], settings: Settings) -> None:
     """Raise if a window's task is to be given, and the method does not know it."""
-    if settings.give_task or settings.question == "next":
-        for task in filterfalse(is_known, sorted({window.video.task for window in windows})):
-            cause = "is to be given, but has neither a training video nor written steps"
-            remedy = "Write its steps in procedures.md, add videos of it, or leave its videos out."
-            raise LapError(f"task {task!r}", cause, remedy)
+    is_given = settings.give_task or settings.question == "next"
+    if is_given and (unknown := {window.video.task for window in windows if not is_known(window.video.task)}):
+        cause = "is to be given, but has neither a training video nor written steps"
+        remedy = "Write its steps in procedures.md, add videos of it, or leave its videos out."
+        raise LapError(f"task {min(unknown)!r}", cause, remedy)
 
 # %% ../../nbs/lib/runs/04_runner.ipynb #db23c763
 def _announce(settings: Settings, dataset: Dataset, deviations: list[str]) -> None:
@@ -103,19 +102,17 @@ def _announce(settings: Settings, dataset: Dataset, deviations: list[str]) -> No
     if deviations and settings.preset == "paper":
         say("This is not the paper's exact configuration:\n  " + "\n  ".join(deviations))
     elif deviations:
-        say(f"The {settings.preset} preset departs from the paper's configuration; metrics.json lists how.")
+        say(f"The {settings.preset} preset deviates from the paper's configuration; metrics.json lists how.")
 
 
 def _context(settings: Settings, dataset: Dataset, shape: list[int]) -> dict[str, Any]:
-    sees, given = not shows_truth(settings), conditions_of(settings)
-    caveats = [*dataset.caveats] if sees else []
+    given = conditions_of(settings)
+    caveats = [] if shows_truth(settings) else [*dataset.caveats]  # Those are about the pictures.
     if given:
         caveats.append(f"This is not the papers' question ({'; '.join(given)}).")
-    every = scored_videos(dataset, settings.for_training())
-    if (settings.test_videos or len(every)) < len(every):
-        caveats.append(
-            f"Only {settings.test_videos} of the {len(every):,} {settings.evaluate_on} videos were scored."
-        )
+    every = len(scored_videos(dataset, settings.for_training()))
+    if (scored := settings.test_videos) and scored < every:
+        caveats.append(f"Only {scored} of the {every:,} {settings.evaluate_on} videos were scored.")
     if settings.preset == "smoke":
         caveats.append("The smoke preset only proves the wiring; its figures mean nothing.")
     return {
@@ -160,53 +157,53 @@ def video_marks(video: Video, cache: Cache) -> set[str]:
     return {mark[:16] for mark in marks}
 
 # %% ../../nbs/lib/runs/04_runner.ipynb #76124593
-def _read_back(method: Method, data: TrainingData, model: Path, settings: Settings) -> Method:
-    if current_team().leads:
-        try:
-            shutil.rmtree(model, ignore_errors=True)
-            model.mkdir()
-            save_parts(method, model)
-            if not (model / "tasks").exists():  # Users' questions are checked against what was seen.
-                write_tasks(
-                    model / "tasks", {name: Task(videos) for name, videos in data.sequences().items()}
-                )
-            marks = {
-                split: sorted(mark for v in data.dataset.split(split) for mark in video_marks(v, data.cache))
-                for split in ("train", "val")
-            }
-            write_part(model / "videos", marks)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, None):
-                raise  # A slip in a user's `save` keeps its traceback.
-            raise cannot_write(model.parent, error) from error
-        seal(model)
-    current_team().agree(None)
-    restored = type(method)(settings.for_asking(), method.hardware)
-    restore_parts(restored, model, data.descriptions, data.cache)
-    return restored
+def _write_model(method: Method, data: TrainingData, model: Path) -> None:
+    try:
+        shutil.rmtree(model, ignore_errors=True)
+        model.mkdir()
+        save_parts(method, model)
+        if not (model / "tasks").exists():  # Users' questions are checked against what was seen.
+            write_tasks(model / "tasks", {name: Task(videos) for name, videos in data.sequences().items()})
+        marks = {
+            split: sorted(mark for v in data.dataset.split(split) for mark in video_marks(v, data.cache))
+            for split in ("train", "val")
+        }
+        write_part(model / "videos", marks)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, None):
+            raise  # A slip in a user's `save` keeps its traceback.
+        raise cannot_write(model.parent, error) from error
+    seal(model)
 
 
 def _experiment(
     method: Method, settings: Settings, dataset: Dataset, out: Path, identity: dict[str, Any]
 ) -> None:
     windows = windows_of(scored_videos(dataset, settings), settings, settings.evaluate_on)
-    data, deviations = prepare(method, dataset, settings), method.deviations(dataset)
+    data = prepare(method, dataset, settings)
+    deviations = method.deviations(dataset)
     trained = [*data.sequences(), *data.unseen_tasks]
     check_tasks(lambda task: task in trained or task in data.written_steps(), windows, settings)
     _announce(settings, dataset, deviations)
-    if current_team().leads:
+    team = current_team()
+    if team.leads:
         data = replace(data, curves=live_curves(out))
         live_curves(out).begin()
     began = time.perf_counter()
     with seeded(settings.seed, "fit"):
         fit_part(method, data)
     model = out / ".model" if can_save(method) else None
-    method = _read_back(method, data, model, settings) if model else method
+    if model:
+        if team.leads:
+            _write_model(method, data, model)
+        team.agree(None)  # The others wait for it.
+        method = type(method)(settings.for_asking(), method.hardware)
+        restore_parts(method, model, data.descriptions, data.cache)
     fitted = time.perf_counter()
     prediction, shape = ask(method, data.observer, windows, settings)
     seconds = {"fit": fitted - began, "plan": time.perf_counter() - fitted}
-    current_team().agree(None)  # Everyone has finished with the model's folder.
-    if not current_team().leads:
+    team.agree(None)  # Everyone has finished with the model's folder.
+    if not team.leads:
         return
     records, metrics = score_answers(method, prediction, shape, windows, dataset, settings)
     metrics |= identity | {
@@ -245,12 +242,13 @@ def run_settings(settings: Settings, folder: Path) -> Run:
     method = method_of(settings)(settings.for_training(), hardware)
     if settings.draws and not can_save(method):  # It will be asked as it is, without being read back.
         method = method_of(settings)(settings.for_asking(), hardware)
-    dataset, team = run_dataset(settings), current_team()
+    dataset = run_dataset(settings)
     fingerprints = {
         "data_fingerprint": data_fingerprint(dataset, settings),
         "files_fingerprint": files_fingerprint(settings),
     }
     identity = fingerprints | run_identity(settings, dataset)
+    team = current_team()
     with locked(folder / ".lock", str(folder)) if team.leads else nullcontext():
         if not team.agree(team.leads and is_done(folder, settings, fingerprints)):
             _experiment(method, settings, dataset, folder, identity)
@@ -272,6 +270,6 @@ def run(*, out: str | Path | None = None, config: str | Path | None = None, **se
     resolved = resolve_settings(settings, config)
     folder = Path("runs", folder_name(resolved)) if out is None else Path(out).expanduser()
     check_output(folder, config)
-    if ignored := ignored_options(resolved, settings | (read_config(Path(config)) if config else {})):
+    if ignored := ignored_options(resolved, settings | read_config(config)):
         say(f"Warning: {resolved.method} ignores {', '.join(ignored)}. See `lap-nb settings --method`.")
     return run_settings(resolved, folder)

@@ -50,11 +50,10 @@ def _processor() -> str:
 def describe_machine(hardware: Hardware) -> dict[str, Any]:
     """The `versions` and `hardware` that a result came from."""
     versions = {name: version(name) for name in ("lap_nb", "torch", "transformers", "numpy")}
+    is_gpu = hardware.device.type == "cuda"
     machine = {
         "device": str(hardware),
-        "name": torch.cuda.get_device_name(hardware.device)
-        if hardware.device.type == "cuda"
-        else _processor(),
+        "name": torch.cuda.get_device_name(hardware.device) if is_gpu else _processor(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "processes": current_team().size,
@@ -72,12 +71,8 @@ MODEL_SETTINGS = ("frame_encoder", "text_encoder", "decoder", "captioner")
 
 def files_fingerprint(settings: Settings) -> str:
     """A digest of the descriptions, graphs and local models that the settings lead to."""
-    files = [
-        file
-        for kind in settings.classes.values()
-        if issubclass(kind, Part)
-        for file in kind.input_files(settings)
-    ]
+    parts = [kind for kind in settings.classes.values() if issubclass(kind, Part)]
+    files = [file for kind in parts for file in kind.input_files(settings)]
     if settings.data and "written_steps" in used_options(settings):
         files += map(str, written_places(settings.dataset, settings.data))
     named = [getattr(settings, name) for name in MODEL_SETTINGS] + (files or [""])
@@ -89,10 +84,10 @@ def files_fingerprint(settings: Settings) -> str:
 # %% ../../nbs/lib/runs/03_saving.ipynb #90bf51db
 def folder_name(settings: Settings, *, data_varies: bool = False) -> str:
     """A name that depends on the settings alone, and on where the data lies only if `data_varies`."""
-    spelt = {"dataset", "method", "horizon", "seed", "fold", "cache", "check_rate"} | (
-        set() if data_varies else {"data"}
-    )
-    others = settings.model_dump(mode="json", exclude=spelt, exclude_defaults=True)
+    left_out = {"dataset", "method", "horizon", "seed", "fold", "cache", "check_rate"}
+    if not data_varies:
+        left_out.add("data")
+    others = settings.model_dump(mode="json", exclude=left_out, exclude_defaults=True)
     for kind in own_classes(settings).values():  # Their defaults may be edited between two runs.
         others |= settings.model_dump(mode="json", include={*options_of(kind).model_fields})
     name = f"{settings.dataset}-{settings.method}-T{settings.horizon}-seed{settings.seed}"
@@ -106,18 +101,15 @@ def changed_settings(run: Run, settings: Settings) -> list[str]:
     if run.metrics.get("observations", {}).get("source") != "videos":
         read -= FRAME_SETTINGS
     ours = settings.model_dump(mode="json", include=read)
-    theirs = type(settings).model_construct(dataset=settings.dataset).model_dump(
-        mode="json"
-    ) | upgraded_settings(run.metrics)
-    return [
-        f"{name} was {theirs.get(name)!r} and is now {ours[name]!r}"
-        for name in ours
-        if ours[name] != theirs.get(name)
-    ]
+    defaults = type(settings).model_construct(dataset=settings.dataset).model_dump(mode="json")
+    theirs = defaults | upgraded_settings(run.metrics)
+    changed = [name for name in ours if ours[name] != theirs.get(name)]
+    return [f"{name} was {theirs.get(name)!r} and is now {ours[name]!r}" for name in changed]
 
 
-def _mark_started(folder: Path, identity: str) -> None:
+def _mark_started(folder: Path, settings: Settings, fingerprints: Mapping[str, str]) -> None:
     marker = folder / ".started"
+    identity = fingerprint(settings.model_dump(exclude={"data", "cache"}), dict(fingerprints))
     if marker.is_file() and marker.read_bytes() == identity.encode():
         say(f"Resuming the run in {folder} at its first unfinished stage")
     write_text(marker, identity)
@@ -132,29 +124,24 @@ def check_destination(folder: Path, settings: Settings, fingerprints: Mapping[st
         if taken and not (folder / ".unfinished").exists():
             raise LapError(folder, f"already has a {taken[0]} that is not from lap_nb", remedy)
         if folder.is_dir():
-            _mark_started(
-                folder, fingerprint(settings.model_dump(exclude={"data", "cache"}), dict(fingerprints))
-            )
+            _mark_started(folder, settings, fingerprints)
         return False
     run = Run(folder)
+    differing = [name for name in fingerprints if run.metrics.get(name) != fingerprints[name]]
     changes = changed_settings(run, settings)
-    changes += [
-        f"its {name.replace('_', ' ')} differs"
-        for name in fingerprints
-        if run.metrics.get(name) != fingerprints[name]
-    ]
+    changes += [f"its {name.replace('_', ' ')} differs" for name in differing]
     if "model_fingerprint" in run.metrics.keys() - fingerprints.keys():
         changes.append("it is an evaluation of another run")
     if changes:
-        raise LapError(
-            folder, f"holds a finished run with other settings or data ({'; '.join(changes[:3])})", remedy
-        )
+        cause = f"holds a finished run with other settings or data ({'; '.join(changes[:3])})"
+        raise LapError(folder, cause, remedy)
     return True
 
 # %% ../../nbs/lib/runs/03_saving.ipynb #c4e63128
 def other_commits(run: Run, settings: Settings) -> list[str]:
     """The settings whose hub model now stands for another commit than `run` used."""
-    commits, values = run.metrics.get("commits", {}), dict(settings)
+    commits = run.metrics.get("commits", {})
+    values = dict(settings)
     now = {name: hub_commit(values[name].removeprefix("hub:")) for name in commits if name in values}
     return [name for name, commit in now.items() if commit not in (None, commits[name])]
 
@@ -199,12 +186,12 @@ def keep_earlier(folder: Path, code: str, records: Sequence[Mapping[str, Any]]) 
 # %% ../../nbs/lib/runs/03_saving.ipynb #47907192
 def _captions_document(captions: Captions) -> dict[str, Any]:
     clips: dict[tuple[tuple[str, ...], tuple[float, ...]], int] = {}
-    nll = [[]] * len(captions.texts) if captions.nll is None else captions.nll.tolist()
-    rows = zip(captions.texts, nll, strict=True)
-    numbers = [
-        clips.setdefault((tuple(texts), tuple(round(n, 4) for n in nll)), len(clips)) for texts, nll in rows
-    ]
-    half = len(numbers) // 2
+    numbers = []
+    for row, texts in enumerate(captions.texts):
+        nll = [] if captions.nll is None else captions.nll[row].tolist()
+        clip = tuple(texts), tuple(round(value, 4) for value in nll)
+        numbers.append(clips.setdefault(clip, len(clips)))
+    half = len(numbers) // 2  # The starts come first, and then the goals.
     windows = list(zip(numbers[:half], numbers[half:], strict=True))
     return {"clips": [{"texts": texts, "nll": nll} for texts, nll in clips], "windows": windows}
 
@@ -226,9 +213,7 @@ def live_curves(folder: Path) -> Curves:
 def _finish_curves(folder: Path, metrics: Mapping[str, Any]) -> None:
     if not (curves := live_curves(folder)).path.exists():
         return
-    common = {
-        name: value for name, value in metrics["settings"].items() if name in CommonSettings.model_fields
-    }
+    common = {name: metrics["settings"].get(name) for name in CommonSettings.model_fields}
     curves.log_settings(common | metrics["options"] | {"uses_test_labels": metrics["uses_test_labels"]})
     scores = {name: value for name, value in metrics.items() if isinstance(value, float)}
     curves.log(0, {f"{common['evaluate_on']}/{name}": value for name, value in scores.items()})
