@@ -105,7 +105,8 @@ def test_professor_forcing_teaches_it_and_only_trained_weights_are_stored(load, 
 def test_checkpointing_leaves_every_gradient_as_it_was(load, hardware):
     gradients = []
     for checkpointing in (False, True):
-        captioner = load(options={"checkpointing": checkpointing})
+        captioner = load()
+        captioner.decoder.checkpointing = checkpointing
         forcing = Forcing(teacher_start=0.0, free_running="anywhere", free_running_loss=True)
         with seeded("step"), hardware.autocast():
             terms = CaptionerTrainer(captioner, forcing, steps=10)(CLIPS, [0, 1, 2], step=0)

@@ -165,3 +165,13 @@ def test_bad_input_is_named(mlp, change, message):
     starts, goals = ends_of(PLANS)
     with pytest.raises(LapError, match=message):
         mlp.propose(**{"starts": starts, "goals": goals, "sampling": Sampling(), **change})
+
+
+@pytest.mark.parametrize(("draws", "setting"), [(None, "top_plans"), (20, "draws")])
+def test_a_beam_that_does_not_fit_names_a_setting_that_narrows_it(draws, setting, monkeypatch):
+    def too_large(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(planner_module, "beam_search", too_large)
+    with pytest.raises(LapError, match=rf"Lower {setting}\."):
+        PlanDiffusion(CONFIG).propose(*ends_of(PLANS), Sampling(top_plans=20, draws=draws))

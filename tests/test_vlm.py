@@ -79,10 +79,12 @@ def test_llava_is_prompted_with_clip_pixels_and_pooled_placeholders(llava):
     )
 
 
-def test_checkpointing_and_shards_change_memory_but_not_the_result(llava):
+def test_checkpointing_and_shards_change_memory_but_not_the_result(llava, monkeypatch):
     states = []
     for checkpointing, shards in ((False, 1), (True, 3)):
-        captioner = load_vlm(llava, DESCRIPTIONS, frames=1, checkpointing=checkpointing)
+        if checkpointing:
+            monkeypatch.setattr("lap_nb.lap.captioner.vlm.CHECKPOINTING_ABOVE", 0)
+        captioner = load_vlm(llava, DESCRIPTIONS, frames=1)
         runs = []
         captioner.model.get_decoder().layers[0].mlp.register_forward_pre_hook(
             lambda *_, runs=runs: runs.append(1)

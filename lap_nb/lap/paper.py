@@ -38,6 +38,7 @@ _PAPER_DEFAULTS: dict[str, dict[str, Any]] = {
     "frame_encoder": {"frames_per_glimpse": 3, "frame_size": 0},
     "text_encoder": {"descriptions": "elaborated"},
 }  # fmt: skip
+# These belong to the captioner's or the planner's recipe, but only another part reads them.
 _READ_ONLY_BY = {"captions": "captions", "rouge_measure": "matching", "fix_ends": "text_encoder"}
 
 
@@ -50,11 +51,12 @@ def _wanted(dataset: str, parts: Collection[str], recipe: type[PlannerOptions]) 
 def _standing(values: Mapping[str, Any], parts: Collection[str]) -> list[str]:
     professor = "captioner" in parts and values["forcing"] == "professor"
     narrator = "captioner" in parts and values["captioner"].startswith("lavila:")
-    captions, trained_on = "captions" in parts, values["planner_input"]
+    captions, planner = "captions" in parts, "planner" in parts
+    plain_adamw = values["decay"] == "none"
     other_reading = {
         "truth": "the true actions, where B.1 trains the planner on the captioner's output",
         "captions": "the captioner's output as in B.1, where Section 5.3 never trains on `unknown`",
-    }
+    }[values["planner_input"]]
     applies = {
         "wording: our descriptions instead of the paper's, which are not published": "text_encoder" in parts,
         "adversarial sign: the captioner fools the discriminator, where Eq. 3 as printed helps it": (
@@ -63,28 +65,28 @@ def _standing(values: Mapping[str, Any], parts: Collection[str]) -> list[str]:
         "scheduled sampling: a coin for each clip instead of each batch": professor,
         "narrator: trained on centre crops without dropout, where LaViLa has random crops and 0.1": narrator,
         "pooler: trained, as Table 12 implies, where Section 3.2 names only the gated modules": narrator,
-        "weight decay: AdamW's default of 0.01 for the captioner, where the paper names none": "captioner"
-        in parts
-        and values["decay"] == "none",
+        "weight decay: AdamW's default of 0.01 for the captioner, where the paper names none": (
+            "captioner" in parts and plain_adamw
+        ),
         "sampling: at a temperature and a top-p, where the paper names neither": captions,
         "draws: stratified and the same for every clip, instead of independent": captions,
         "length: captions stop at the longest description's length, instead of LaViLa's 77 tokens": captions,
-        f"planner_input: {other_reading[trained_on]}": "planner_input" in parts,
-        "conditions: centred and scaled, where Eq. 4 has them as they are": "planner" in parts,
-        "planner's weight decay: none, where the paper names only AdamW": "planner" in parts
-        and values["decay"] == "none",
+        f"planner_input: {other_reading}": "planner_input" in parts,
+        "conditions: centred and scaled, where Eq. 4 has them as they are": planner,
+        "planner's weight decay: none, where the paper names only AdamW": planner and plain_adamw,
     }
     return [deviation for deviation, holds in applies.items() if holds]
 
 
 def paper_deviations(
     settings: CommonSettings,
-    parts: tuple[str, ...],
+    parts: Collection[str],
     recipe: type[PlannerOptions] = PlannerOptions,
     **published: Any,
 ) -> list[str]:
     """How the `parts` of a run, such as its `captioner` and `planner`, differ from the paper's."""
-    values, deviations, used = dict(settings), [], {"protocol", *parts}
+    values, used = dict(settings), {"protocol", *parts}
+    deviations = []
     if "captioner" in parts:
         name = values["captioner"]
         used.add("from_frames" if ":" in name else "from_features")
@@ -96,9 +98,8 @@ def paper_deviations(
     if "frame_encoder" in parts and not settings.frame_encoder.startswith("milnce:"):
         deviations.append(f"frame_encoder: {settings.frame_encoder} instead of MIL-NCE's S3D")
     if "planner" in parts and settings.dataset not in PAPER_SCHEDULES:
-        deviations.append(
-            f"schedules: the paper has none for {settings.dataset}, so it is compared with NIV's"
-        )
+        reason = f"the paper has none for {settings.dataset}, so it is compared with NIV's"
+        deviations.append(f"schedules: {reason}")
     for name, value in (_wanted(settings.dataset, used, recipe) | published).items():
         ours = abs(values[name]) if name == "adversarial_weight" else values[name]
         if ours != value:
@@ -123,15 +124,13 @@ def lap_deviations(
         "planner_input": "planner_input" in read and "forcing" in read,
     }
     is_own = "captioner" in read and not has["captioner"]
-    is_swapped = {
+    is_mixed = method.hardware.dtype != torch.float32
+    applies = {
         "method: a sum over likely pairs instead of one guess for each end": values["search"] == "sum",
         f"recogniser: {values['recogniser']} instead of a captioner": values["recogniser"] != "captions",
         f"captioner: {values['captioner']} instead of LaViLa's narrator": is_own,
         f"planner: {values['planner']} instead of diffusion": not has["planner"],
-        f"precision: mixed, on {method.hardware}, where the paper names none": method.hardware.dtype
-        != torch.float32,
+        f"precision: mixed, on {method.hardware}, where the paper names none": is_mixed,
     }
-    deviations = [deviation for deviation, holds in is_swapped.items() if holds]
-    return deviations + paper_deviations(
-        settings, tuple(part for part in has if has[part]), recipe, **published
-    )
+    deviations = [deviation for deviation, holds in applies.items() if holds]
+    return deviations + paper_deviations(settings, [part for part in has if has[part]], recipe, **published)

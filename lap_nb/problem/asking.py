@@ -133,11 +133,10 @@ def observe_so_far(observer: Observer, windows: Sequence[Window], history: str) 
     if history == "uncut":
         recordings = {name: observer.observe_uncut(video) for name, video in videos.items()}
         return [recordings[window.video.name].until(_cut(window)) for window in windows]
-    shown = {name: max(w.first_step for w in windows if w.video.name == name) for name in videos}
-    clips = observer.observe(
-        [Observation(videos[name], step, False) for name in videos for step in range(shown[name])]
-    )
-    firsts = dict(zip(shown, accumulate(shown.values(), initial=0), strict=False))
+    counts = {name: max(w.first_step for w in windows if w.video.name == name) for name in videos}
+    starts = [Observation(videos[name], step, False) for name in videos for step in range(counts[name])]
+    clips = observer.observe(starts)
+    firsts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
     return [clips[firsts[w.video.name] : firsts[w.video.name] + w.first_step] for w in windows]
 
 # %% ../../nbs/1_problem/details/08_asking.ipynb #ddbc0fa5
@@ -156,15 +155,14 @@ def ask(
     remedy = "Score fewer videos with test_videos, or lower top_plans."
     with seeded(settings.seed, "plan"), memory_advice("planning", remedy):
         if settings.question == "next":
-            shown, is_cut = so_far[0], settings.history == "steps"
-            prediction = ask_next(
-                method, [so_far[n] for n in order], settings.horizon, tasks, segmented=is_cut
-            )
+            is_cut = settings.history == "steps"
+            answer = ask_next(method, [so_far[n] for n in order], settings.horizon, tasks, segmented=is_cut)
         else:
-            shown, horizon = starts, LENGTHS if settings.question == "length" else settings.horizon
+            horizon = LENGTHS if settings.question == "length" else settings.horizon
             given = tasks if settings.give_task else None
-            prediction = ask_between(method, starts[order], goals[order], horizon, given, labels[order])
-    return prediction[torch.tensor(order).argsort()], list(shown.features.shape[1:])
+            answer = ask_between(method, starts[order], goals[order], horizon, given, labels[order])
+    shown = so_far[0] if settings.question == "next" else starts
+    return answer[torch.tensor(order).argsort()], list(shown.features.shape[1:])
 
 # %% ../../nbs/1_problem/details/08_asking.ipynb #8baa9b5e
 def blind_success(data: TrainingData, windows: Sequence[Window]) -> float | None:
@@ -176,6 +174,5 @@ def blind_success(data: TrainingData, windows: Sequence[Window]) -> float | None
     if not counts:
         return None
     guesses = {task: seen.most_common(1)[0][0] for task, seen in counts.items()}
-    return (
-        100 * sum(guesses.get(w.video.task if by_task else "") == w.actions for w in windows) / len(windows)
-    )
+    right = sum(guesses.get(window.video.task if by_task else "") == window.actions for window in windows)
+    return 100 * right / len(windows)

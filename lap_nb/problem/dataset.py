@@ -146,7 +146,7 @@ class Dataset:
 
 # %% ../../nbs/1_problem/details/00_dataset.ipynb #321bafa8
 def deal(videos: Sequence[Video], seed: int, hands: Sequence[Hand]) -> dict[str, Hand]:
-    """For each video's name, the one of `hands` that its group gets when they are gone round in turn."""
+    """For each video's name, the one of `hands` that its group is dealt to."""
     tasks: dict[str, set[str]] = defaultdict(set)
     for video in videos:
         tasks[video.group or video.name].add(video.task)

@@ -64,9 +64,9 @@ def shipped_file(folder: str, dataset: Dataset, suffix: str = "") -> Path | None
 
 # %% ../../nbs/1_problem/details/02_descriptions.ipynb #19529891
 def _has_names(entry: object) -> bool:
-    return isinstance(entry, dict) and all(
-        isinstance(text, str) for text in (entry.get("action"), entry.get("task", ""))
-    )
+    if not isinstance(entry, dict):
+        return False
+    return isinstance(entry.get("action"), str) and isinstance(entry.get("task", ""), str)
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,8 @@ class EntryFormat:
             raise LapError(path, f"has no list called {self.key!r}", remedy)
         for number, entry in enumerate(document[self.key], 1):
             if not _has_names(entry):
-                raise LapError(
-                    f"{path}, entry {number}", "must name its action, and any task, as text", remedy
-                )
+                cause = "must name its action, and any task, as text"
+                raise LapError(f"{path}, entry {number}", cause, remedy)
         return document
 
     def read(self, path: Path) -> list[Entry]:
@@ -96,17 +95,11 @@ class EntryFormat:
         """The file's present entries, saved at the end of the block if it changed them."""
         path = path.resolve()
         if path.is_relative_to(ASSETS):
-            raise LapError(
-                path, "is part of the package, and an upgrade would replace it", "Save to a file of your own."
-            )
+            cause = "is part of the package, and an upgrade would replace it"
+            raise LapError(path, cause, "Save to a file of your own.")
         with locked(path.with_name(f".{path.name}.lock"), path.name):
-            fresh: dict[str, Any] = {
-                "format": f"lap_nb.{self.kind}",
-                "version": 1,
-                "written_by": "model",
-                self.key: [],
-            }
-            header = self._document(path) if path.exists() else fresh
+            fresh: dict[str, Any] = {"format": f"lap_nb.{self.kind}", "version": 1, "written_by": "model"}
+            header = self._document(path) if path.exists() else fresh | {self.key: []}
             entries = header.pop(self.key)
             before = json.dumps(entries)
             yield entries
@@ -159,27 +152,31 @@ def _own_descriptions(actions: Sequence[Action], path: Path) -> list[str]:
     texts = _read_descriptions(actions, path)
     if missing := [action.name for action, text in zip(actions, texts, strict=True) if not text]:
         cause = f"has no description for {len(missing)} of {len(actions)} actions, such as {missing[0]!r}"
-        raise LapError(
-            path, cause, "Add them, or run `lap-nb describe` with this file as --out to fill the gaps."
-        )
+        remedy = "Add them, or run `lap-nb describe` with this file as --out to fill the gaps."
+        raise LapError(path, cause, remedy)
     return texts
+
+
+def _prefer_shipped(dataset: Dataset, texts: list[str], suffix: str = "") -> list[str]:
+    """`texts`, with the package's own in their place wherever it has one."""
+    if not (path := shipped_file("descriptions", dataset, suffix)):
+        return texts
+    shipped = _read_descriptions(dataset.actions, path)
+    if gaps := shipped.count(""):
+        say(f"{gaps} actions are not in the shipped {path.name}, and keep their own text")
+    return [text or own for text, own in zip(shipped, texts, strict=True)]
 
 
 def describe_actions(dataset: Dataset, choice: str | Path = "elaborated") -> list[str]:
     """A text for each action: `elaborated`, `names`, or those of the file `choice`. Only names may repeat."""
     actions = dataset.actions
-    if choice in ("elaborated", "names"):
-        texts = [
-            action.name if choice == "names" else action.description or action.name for action in actions
-        ]
-        if path := shipped_file("descriptions", dataset, "_short" if choice == "names" else ""):
-            shipped = _read_descriptions(actions, path)
-            if gaps := shipped.count(""):
-                say(f"{gaps} actions are not in the shipped {path.name}, and keep their own text")
-            texts = [text or own for text, own in zip(shipped, texts, strict=True)]
+    if choice == "names":
+        return _prefer_shipped(dataset, [action.name for action in actions], "_short")
+    if choice == "elaborated":
+        texts = _prefer_shipped(dataset, [action.description or action.name for action in actions])
     else:
         texts = _own_descriptions(actions, Path(choice).expanduser())
-    return texts if choice == "names" else make_distinct(texts, [action.task for action in actions])
+    return make_distinct(texts, [action.task for action in actions])
 
 
 def namesakes(texts: Sequence[str]) -> list[bool]:

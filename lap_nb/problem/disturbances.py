@@ -9,7 +9,6 @@ __all__ = ['check_disturbances', 'show_ends']
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,43 +20,42 @@ from .dataset import Dataset
 from .observations import Observation, Observer
 from .questions import shows_truth
 from .settings import CommonSettings
+from .training_data import true_actions
 from .windows import Window
 from ..video.clips import Clips
 
 # %% ../../nbs/1_problem/details/22_disturbances.ipynb #eb772bea
 def check_disturbances(settings: CommonSettings, dataset: Dataset, *, reads_features: bool) -> None:
     """Raise if a disturbance that the `settings` ask for would have no effect."""
+    reasons = {}
     if shows_truth(settings):
         reasons = dict.fromkeys(["test_noise", "test_shift"], "the method is given the true ends")
-    else:
-        is_timeless = reads_features and all(video.step_features is not None for video in dataset.videos)
-        reasons = {"test_shift": "the data has one vector for each whole step"} if is_timeless else {}
-        reasons |= {} if reads_features else {"test_noise": "the method reads pixels, and no features"}
+    elif not reads_features:
+        reasons = {"test_noise": "the method reads pixels, and no features"}
+    elif all(video.step_features is not None for video in dataset.videos):
+        reasons = {"test_shift": "the data has one vector for each whole step"}
     for name, reason in reasons.items():
         if getattr(settings, name):
             raise LapError(f"setting {name!r}", f"would do nothing, as {reason}", "Use wrong_ends.")
 
 # %% ../../nbs/1_problem/details/22_disturbances.ipynb #440ad3d7
-def _action(end: Observation) -> int:
-    return end.video.steps[end.step].action
-
-
 def _with_wrong_ends(ends: Sequence[Observation], share: float) -> list[Observation]:
     keys = [fingerprint(end.video.name, end.step, end.is_goal, number) for number, end in enumerate(ends)]
-    if len({*map(_action, ends)}) < 2:
+    actions = true_actions(ends).tolist()
+    if len({*actions}) < 2:
         raise LapError("setting 'wrong_ends'", "needs windows whose ends differ", "Score more videos.")
-    shown = list(ends)
+    shown = list(range(len(ends)))
     for number in sorted(range(len(ends)), key=keys.__getitem__)[: round(share * len(ends))]:
         others = random.Random(keys[number])
-        while _action(shown[number]) == _action(ends[number]):
-            shown[number] = others.choice(ends)
-    return shown
+        while actions[shown[number]] == actions[number]:
+            shown[number] = others.randrange(len(ends))
+    return [ends[number] for number in shown]
 
 
 def _with_noise(clips: Clips, deviations: float) -> Clips:
     shape, scale = clips.features.shape[1:], clips.features.flatten(0, 1).std(0, correction=0)
-    sources = map(partial(generator, "noise"), clips.keys())
-    noise = torch.stack([torch.randn(shape, generator=source) for source in sources])
+    keys = clips.keys()
+    noise = torch.stack([torch.randn(shape, generator=generator("noise", key)) for key in keys])
     return replace(clips, features=clips.features + deviations * scale * noise)
 
 
@@ -72,5 +70,4 @@ def show_ends(
     clips = observer.observe(starts + goals)
     if settings.test_noise:
         clips = _with_noise(clips, settings.test_noise)
-    actions = torch.tensor([*map(_action, starts + goals)]).view(2, -1).T
-    return clips[: len(windows)], clips[len(windows) :], actions
+    return clips[: len(windows)], clips[len(windows) :], true_actions(starts + goals).view(2, -1).T

@@ -58,9 +58,8 @@ def parse_graph(action: Action, entry: Mapping[str, Any]) -> StateGraph:
     """The graph that `entry` holds for `action`, or a ValueError that says what is wrong with its shape."""
     before, after = (_triplets(entry.get(side), side) for side in ("before", "after"))
     question, answer = (_text(entry.get(part), f"'{part}'") for part in ("question", "answer"))
-    return StateGraph(
-        action.name, action.task, before, after, question, answer, entry.get("reviewed") is True
-    )
+    reviewed = entry.get("reviewed") is True
+    return StateGraph(action.name, action.task, before, after, question, answer, reviewed)
 
 # %% ../../nbs/1_problem/details/14_graphs.ipynb #85af6d3a
 _LITTLE_WORDS = frozenset(
@@ -75,9 +74,8 @@ def _content_words(text: str) -> set[str]:
 def _same_word(first: str, second: str) -> bool:
     shorter, longer = sorted((first, second), key=len)
     stem = shorter[: max(4, len(shorter) - 2)]
-    return first == second or (
-        len(shorter) >= 3 and longer.startswith(stem) and len(longer) - len(shorter) <= 4
-    )
+    is_inflected = len(shorter) >= 3 and longer.startswith(stem) and len(longer) - len(shorter) <= 4
+    return first == second or is_inflected
 
 
 def graph_problems(graph: StateGraph, description: str = "") -> list[str]:
@@ -117,9 +115,8 @@ def load_graphs(dataset: Dataset, path: Path | None = None) -> list[StateGraph]:
     path = path or shipped_file("graphs", dataset)
     remedy = f"Write them with `{graphs_command(dataset)}`."
     if path is None or not path.exists():
-        raise LapError(
-            path or f"dataset {dataset.name}", "there are no state graphs, which HSR needs", remedy
-        )
+        source = path or f"dataset {dataset.name}"
+        raise LapError(source, "there are no state graphs, which HSR needs", remedy)
     pairs = list(zip(dataset.actions, match_entries(dataset.actions, GRAPHS.read(path)), strict=True))
     if missing := [action.name for action, entry in pairs if entry is None]:
         cause = f"has no state graph for {len(missing)} of {len(pairs)} actions, such as {missing[0]!r}"

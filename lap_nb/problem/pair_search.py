@@ -122,18 +122,16 @@ def fit_plan_calibration(proposals: Proposals, truths: Tensor) -> Tensor:
     odds = proposals.probabilities[listed].logit(1e-4)
 
     def loss(line: Tensor) -> Tensor:
-        return functional.binary_cross_entropy_with_logits(
-            line[0].exp() * odds + line[1], right, reduction="sum"
-        )
+        logits = line[0].exp() * odds + line[1]
+        return functional.binary_cross_entropy_with_logits(logits, right, reduction="sum")
 
     return _minimise(loss, 2)
 
 
 def calibrate_plans(proposals: Proposals, line: Tensor) -> Proposals:
     """`proposals` in the same order, with calibrated probabilities that add up to at most 1."""
-    scaled = (line[0].exp() * proposals.probabilities.logit(1e-4) + line[1]).sigmoid() * (
-        proposals.probabilities > 0
-    )
+    logits = line[0].exp() * proposals.probabilities.logit(1e-4) + line[1]
+    scaled = logits.sigmoid() * (proposals.probabilities > 0)
     return Proposals(proposals.plans, scaled / scaled.sum(1, keepdim=True).clamp(min=1))
 
 # %% ../../nbs/1_problem/details/13_pair_search.ipynb #5566c504
@@ -154,7 +152,7 @@ def plan_over_pairs(
 
 # %% ../../nbs/1_problem/details/13_pair_search.ipynb #973e2d32
 MOST_PAIRED_ACTIONS = 2000
-MOST_PAIRS = 100  # That a long list of plans calls for. Each pair is a question for the planner.
+MOST_PAIRS = 100  # A long list of plans gets more pairs, up to this many. Each must be planned for.
 
 
 class PairSearch:
@@ -207,17 +205,15 @@ class PairSearch:
         answer = self.planner.propose(ends, ends >= 0 if is_sure is None else is_sure)
         shape = len(ends), self.settings.horizon, len(self.planner.descriptions)
         proposals = as_prediction(answer, describe_part(self.planner), *shape).proposals
-        return (
-            calibrate_plans(proposals, self.calibration["line"]) if "line" in self.calibration else proposals
-        )
+        line = self.calibration.get("line")
+        return proposals if line is None else calibrate_plans(proposals, line)
 
     def between(self, start: Tensor, goal: Tensor) -> Prediction:
         """Plans from the scores (windows, actions) of each start and goal."""
         listed = None if self.learns_prior else self.planner.end_pairs()
         prior = (listed[0], listed[1].log()) if listed else every_pair(self.log_prior)
         keep = self.settings.top_plans
-        pairs, probabilities = likely_pairs(
-            start, goal, *prior, max(self.options.pairs, min(keep, MOST_PAIRS))
-        )
+        count = max(self.options.pairs, min(keep, MOST_PAIRS))
+        pairs, probabilities = likely_pairs(start, goal, *prior, count)
         proposals = plan_over_pairs(pairs, probabilities, self.propose, keep)
         return Prediction(proposals, pairs[:, 0], probabilities[:, :1].expand(-1, 2))

@@ -112,9 +112,8 @@ def used_options(settings: CommonSettings) -> set[str]:
     used: set[str] = set()
     kind: Any
     for kind in settings.classes.values():
-        used |= kind.Options.model_fields.keys() - (
-            kind.unread(settings) if issubclass(kind, Part) else set()
-        )
+        unread = kind.unread(settings) if issubclass(kind, Part) else set()
+        used |= kind.Options.model_fields.keys() - unread
     method: Any = settings.classes.get("method", Part)
     return used - method.unread(settings)  # It knows what it asks of its parts.
 
@@ -194,10 +193,8 @@ def fit_part(part: Part, data: TrainingData) -> None:
             save_parts(part, folder)
 
     parts, chosen = all_parts(part).values(), part.settings.classes
-    kinds: list[Any] = [
-        type(part),
-        *(chosen[s] for one in parts for s in slots_of(one.Options) if s in chosen),
-    ]
+    held = [chosen[slot] for one in parts for slot in slots_of(one.Options) if slot in chosen]
+    kinds: list[Any] = [type(part), *held]
     options = [kind.Options.of(part.settings).model_dump(mode="json") for kind in kinds]
     files = [model_identity(name) for one in parts for name in one.input_files(part.settings)]
     inputs = [_data_digest(data), options, files, hub_commits(part.settings, data.dataset), data.hardware.key]
@@ -218,11 +215,8 @@ def checked(value: Any, source: str, what: str, shape: Mapping[str, int | None])
         tensor = torch.as_tensor(value).detach().cpu()
     except (TypeError, ValueError, RuntimeError) as error:
         raise LapError(source, f"returned a {type(value).__name__} ({first_line(error)})", remedy) from None
-    fits = (
-        found > 0 if size is None else found == size
-        for found, size in zip(tensor.shape, shape.values(), strict=True)
-    )
-    if tensor.ndim != len(shape) or not all(fits):
+    axes = zip(tensor.shape, shape.values(), strict=True)
+    if tensor.ndim != len(shape) or not all(n > 0 if size is None else n == size for n, size in axes):
         raise LapError(source, f"returned the shape {tuple(tensor.shape)}", remedy)
     if (tensor.isnan() | tensor.isposinf()).any():
         raise LapError(source, "returned NaN or infinity", remedy)
@@ -240,9 +234,8 @@ def run_schedule(recipe: Schedule, settings: CommonSettings, **overrides: Any) -
     chosen = {name: value for name, value in overrides.items() if value is not None}
     warmup = recipe.warmup_steps * chosen.get("steps", recipe.steps) // max(1, recipe.steps)
     is_given = "shards" in settings.model_fields_set
-    shards = max(
-        settings.shards if is_given else choose_hardware(settings.device).shards, current_team().size
-    )
+    wanted = settings.shards if is_given else choose_hardware(settings.device).shards
+    shards = max(wanted, current_team().size)
     return replace(recipe, **{"warmup_steps": warmup, **chosen, "seed": settings.seed, "shards": shards})
 
 # %% ../../nbs/1_problem/details/05_parts.ipynb #73dc21ee

@@ -51,10 +51,9 @@ def rank_plans(
     best = [nlargest(keep, window.items(), key=lambda item: item[1]) for window in candidates]
     padded = [window + [(window[0][0], 0.0)] * (keep - len(window)) for window in best]
     length = max([length, *(len(plan) for window in best for plan, _ in window)])
-    plans = torch.tensor(
-        [[[*plan] + [END] * (length - len(plan)) for plan, _ in window] for window in padded]
-    )
-    return Proposals(plans, torch.tensor([[float(p) for _, p in window] for window in padded]))
+    plans = [[[*plan] + [END] * (length - len(plan)) for plan, _ in window] for window in padded]
+    probabilities = [[float(p) for _, p in window] for window in padded]
+    return Proposals(torch.tensor(plans), torch.tensor(probabilities))
 
 # %% ../../nbs/1_problem/details/06_prediction.ipynb #16a9d9a0
 @dataclass(frozen=True, eq=False)
@@ -104,13 +103,8 @@ class Prediction:
         if captions:
             nll = None if captions.nll is None else captions.nll[clips]
             captions = Captions([captions.texts[clip] for clip in clips.tolist()], nll)
-
-        def chosen(entries: list[Any] | None) -> list[Any] | None:
-            return entries and [entries[window] for window in windows.tolist()]
-
-        wider = map(
-            chosen, (self.lengths, self.tasks, self.done, self.timelines, self.log_odds, self.sure_ends)
-        )
+        lists = (self.lengths, self.tasks, self.done, self.timelines, self.log_odds, self.sure_ends)
+        wider: list[Any] = [entries and [entries[n] for n in windows.tolist()] for entries in lists]
         return Prediction(self.proposals[windows], ends, scores, captions, *wider)
 
 # %% ../../nbs/1_problem/details/06_prediction.ipynb #2a4b53ac
@@ -120,47 +114,40 @@ Answer = Prediction | Proposals | Tensor
 def _action_ids(value: Any, source: str, shape: dict[str, int | None], actions: int | None) -> Tensor:
     ids = checked(value, source, "integer action ids", shape)
     if ids.is_floating_point() or ids.dtype == torch.bool:
-        raise LapError(
-            source, f"returned {ids.dtype} plans", f"Return integer action ids of shape {tuple(ids.shape)}."
-        )
+        remedy = f"Return integer action ids of shape {tuple(ids.shape)}."
+        raise LapError(source, f"returned {ids.dtype} plans", remedy)
     ids = ids.long()
-    ended = (ids == END).flip(-1).cumprod(-1).flip(-1).bool()
-    if actions is not None and (wrong := ids[~ended & ((ids < -1) | (ids >= actions))]).numel():
-        raise LapError(
-            source, f"returned the action id {int(wrong[0])}", f"Return ids from 0 to {actions - 1}."
-        )
+    is_padding = (ids == END).flip(-1).cumprod(-1).flip(-1).bool()  # An END with only ENDs after it.
+    if actions is not None and (wrong := ids[~is_padding & ((ids < -1) | (ids >= actions))]).numel():
+        remedy = f"Return ids from 0 to {actions - 1}."
+        raise LapError(source, f"returned the action id {int(wrong[0])}", remedy)
     return ids
 
 
 def as_prediction(
-    answer: Answer,
-    source: str,
-    windows: int,
-    horizon: int | None,
-    actions: int | None = None,
+    answer: Answer, source: str, windows: int, horizon: int | None, actions: int | None = None
 ) -> Prediction:
     """The `answer` of `source` as a `Prediction` for `windows`, of any length if `horizon` is None."""
     if not isinstance(answer, Prediction | Proposals):
         plans = _action_ids(answer, source, {"windows": windows, "steps": horizon}, actions)
         answer = Proposals(plans[:, None], torch.ones(windows, 1))
     prediction = answer if isinstance(answer, Prediction) else Prediction(answer)
-    plans = _action_ids(
-        prediction.proposals.plans, source, {"windows": windows, "ranks": None, "steps": horizon}, actions
-    )
+    shape = {"windows": windows, "ranks": None, "steps": horizon}
+    plans = _action_ids(prediction.proposals.plans, source, shape, actions)
     shape = {"windows": windows, "ranks": plans.shape[1]}
     probabilities = checked(prediction.proposals.probabilities, source, "probabilities", shape)
     if ((probabilities < 0) | (probabilities > 1.001)).any():
-        raise LapError(
-            source, "returned a probability below 0 or above 1", "Return probabilities from 0 to 1."
-        )
+        cause = "returned a probability below 0 or above 1"
+        raise LapError(source, cause, "Return probabilities from 0 to 1.")
     probabilities, order = probabilities.sort(dim=1, descending=True, stable=True)
     plans = plans.take_along_dim(order[..., None], 1)
-    ends, scores, pair = prediction.ends, prediction.scores, {"windows": windows, "ends": 2}
+    ends, scores = prediction.ends, prediction.scores
+    shape = {"windows": windows, "ends": 2}
     return replace(
         prediction,
         proposals=Proposals(plans, probabilities.clamp(max=1)),
-        ends=None if ends is None else _action_ids(ends, source, {**pair}, actions),
-        scores=None if scores is None else checked(scores, source, "the ends' scores", pair),
+        ends=None if ends is None else _action_ids(ends, source, shape, actions),
+        scores=None if scores is None else checked(scores, source, "the ends' scores", shape),
     )
 
 # %% ../../nbs/1_problem/details/06_prediction.ipynb #ce5a5349
@@ -171,12 +158,8 @@ def keeping_ends(prediction: Prediction, named: Tensor) -> Prediction:
     proposals, candidates = prediction.proposals, []
     for window, (first, last) in enumerate(named.tolist()):
         ranked = proposals.ranked(window)
-        kept = {
-            plan: p
-            for plan, p in ranked.items()
-            if plan and first in (-1, plan[0]) and last in (-1, plan[-1])
-        }
+        kept = [plan for plan in ranked if plan and first in (-1, plan[0]) and last in (-1, plan[-1])]
         between = [-1] * (len(next(iter(ranked))) - 2)
-        candidates.append(kept or {(first, *between, last): 0.0})
+        candidates.append({plan: ranked[plan] for plan in kept} or {(first, *between, last): 0.0})
     ends = None if prediction.ends is None else named.where(named >= 0, prediction.ends)
     return replace(prediction, proposals=rank_plans(candidates, *proposals.plans.shape[1:]), ends=ends)

@@ -54,7 +54,7 @@ class Recogniser(Part):
         return Recognition(actions, confidence)
 
     def tells_apart(self, actions: Tensor) -> Tensor:
-        """Whether each of the recognised `actions` cannot just as well be another."""
+        """Whether it can tell each of the recognised `actions` from every other action."""
         return torch.ones_like(actions, dtype=torch.bool)
 
     def captions_for(self, clips: Clips) -> Captions | None:
@@ -81,9 +81,8 @@ def unknown_clips(recogniser: Recogniser, clips: Clips) -> Tensor:
     unknown, shown = torch.zeros(len(clips), dtype=torch.bool), clips.is_shown
     if shown.any():
         found = recogniser.is_unknown(clips[shown])
-        unknown[shown] = checked(
-            found, describe_part(recogniser), "flags", {"clips": int(shown.sum())}
-        ).bool()
+        shape = {"clips": int(shown.sum())}
+        unknown[shown] = checked(found, describe_part(recogniser), "flags", shape).bool()
     return unknown
 
 # %% ../../nbs/1_problem/details/07_roles.ipynb #339c8b5e

@@ -38,7 +38,8 @@ CHANGE_WEIGHTS = (0.0, 0.5, 1.0)
 
 def best_change_weight(clips: Clips, actions: Tensor, folds: Tensor) -> Tensor:
     """The one of `CHANGE_WEIGHTS` under which most `clips` are recognised from the other `folds`."""
-    (_, rows, width), right = clips.features.shape, torch.zeros(len(CHANGE_WEIGHTS))
+    _, rows, width = clips.features.shape
+    right = torch.zeros(len(CHANGE_WEIGHTS))
     for fold in held_out(folds):
         learned, scored = clips[folds != fold], clips[folds == fold]
         discriminant = Discriminant(width, 2 * int(actions.max() + 1), rows, change_weight=1)

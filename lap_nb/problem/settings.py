@@ -160,7 +160,7 @@ class CommonSettings(_Data, Trial, _Question, _Run):
         return self.model_copy(update=dict(Trial()))
 
     def for_asking(self) -> Self:
-        """The same, in order to be scored. With `draws`, it is to list as many plans as it may be drawn."""
+        """The same, in order to be scored. With `draws`, it must list at least that many plans."""
         listed = {"draws": self.draws, "top_plans": max(self.top_plans, self.draws or 0)}
         return self.for_training().model_copy(update=listed)
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DEFAULT_ENCODER', 'Pooling', 'embed_texts', 'TextEncoder', 'TextOptions', 'PretrainedEncoder', 'text_encoder',
-           'description_embeddings']
+           'cached_embeddings', 'description_embeddings']
 
 # %% ../../nbs/1_problem/details/03_text_encoders.ipynb #6fbb7ac5
 from collections.abc import Sequence
@@ -110,14 +110,17 @@ def text_encoder(settings: CommonSettings, hardware: Hardware) -> TextEncoder:
     """The encoder that the settings choose."""
     return settings.classes.get("text_encoder", PretrainedEncoder)(settings, hardware)
 
-# %% ../../nbs/1_problem/details/03_text_encoders.ipynb #b7086e4b
-def description_embeddings(data: TrainingData) -> Tensor:
-    """The embeddings (actions + 1, width) of the descriptions and of `unknown`."""
-    texts, encoder = [*data.descriptions, "unknown"], text_encoder(data.settings, data.hardware)
+# %% ../../nbs/1_problem/details/03_text_encoders.ipynb #d5d16e52
+def cached_embeddings(data: TrainingData, name: str, texts: Sequence[str]) -> Tensor:
+    """The vectors (texts, width) of the run's text encoder, kept in a stage called `name`."""
+    encoder = text_encoder(data.settings, data.hardware)
 
     def embed() -> dict[str, Tensor]:
-        return {"embeddings": encoder.vectors(texts)}
+        return {"vectors": encoder.vectors(texts)}
 
-    return cached_tensors(data, "embeddings", [texts, encoder.identity()], embed, [type(encoder)])[
-        "embeddings"
-    ]
+    return cached_tensors(data, name, [texts, encoder.identity()], embed, [type(encoder)])["vectors"]
+
+
+def description_embeddings(data: TrainingData) -> Tensor:
+    """The embeddings (actions + 1, width) of the descriptions and of `unknown`."""
+    return cached_embeddings(data, "embeddings", [*data.descriptions, "unknown"])

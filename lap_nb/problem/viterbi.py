@@ -39,6 +39,7 @@ def plan_log_probability(scores: Tensor, transitions: Tensor, plans: Tensor) -> 
 def _best_plans(
     scores: Tensor, transitions: Tensor, floor: Tensor, seen: Tensor, keep: int
 ) -> tuple[Tensor, Tensor]:
+    """The best plans and their scores. `seen` lists the transitions that lie above their row's `floor`."""
     before, after = seen.unbind(1)
     windows, horizon, actions = scores.shape
     remainders = [torch.zeros_like(scores[:, 0])]

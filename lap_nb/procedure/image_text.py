@@ -97,7 +97,7 @@ def _other_sentences(settings: CommonSettings, hardware: Hardware) -> Tensor:
     inputs = [sentences, model_identity(pinned(name)), hardware.key]
     return read_tensors(open_cache(settings.cache).stage("sentences", inputs, build))["vectors"]
 
-# %% ../../nbs/4_procedure/details/04_image_text.ipynb #5cde0263
+
 class ImageText(Recogniser):
     """Scores the written `steps` by the model that `frame_encoder` names. Above 0 is plausible."""
 

@@ -41,7 +41,8 @@ class ProcedurePlanner(Planner):
         """Get ready to plan `tasks`, by counting or with the network that has these `weights`."""
         self.models = {name: TaskModel(task.videos, task.steps, task.edges) for name, task in tasks.items()}
         self.large = {name: LargeTask(model) for name, model in self.models.items() if not model.is_small}
-        self.reads = any(task.steps and task.videos for task in tasks.values())
+        # The network has met written steps only if some task has both those and videos.
+        self.knows_written = any(task.steps and task.videos for task in tasks.values())
         self.network = None
         if weights:
             self.network = make_network()
@@ -69,7 +70,7 @@ class ProcedurePlanner(Planner):
 
     def grows_plans(self, task: str) -> bool:
         model = self.models[task]
-        return self.network is not None and bool(model.videos or (self.reads and model.is_small))
+        return self.network is not None and bool(model.videos or (self.knows_written and model.is_small))
 
     def next_scores(self, histories: list[list[int]], task: str) -> Tensor:
         model = self.models[task]

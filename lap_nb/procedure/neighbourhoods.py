@@ -22,7 +22,7 @@ from .task import DECAY, TaskModel
 OTHER = 2**30  # An action id that sorts after every real one.
 NEIGHBOURS, NEAR = 40, 8  # How many actions are kept, and within how many steps they are looked for.
 MOST_STEPS = 3000  # Beyond this, only every so many videos are kept.
-FEW_VIDEOS = 8
+FEW_VIDEOS = 8  # A step that is in fewer also gets the videos that are most like its own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,13 +46,13 @@ def neighbourhood(task: TaskModel, centre: int, videos: Sequence[Sequence[int]])
     for sequence in ([END, *steps] for steps in [*videos, *task.orders[:4]]):
         for place in (place for place, action in enumerate(sequence) if action == centre):
             for other in range(max(1, place - NEAR), min(len(sequence), place + NEAR + 1)):
+                # What follows the step matters twice as much as what precedes it.
                 nearness[sequence[other]] += DECAY ** abs(other - place) * (1 if other > place else 0.5)
     for action, count in Counter(action for video in videos for action in video).items():
         nearness[action] += 1e-3 * count  # Any room that is left goes to the rest of those videos.
     kept = {centre, *sorted(nearness, key=nearness.__getitem__, reverse=True)[:NEIGHBOURS]}
-    *videos, steps = (
-        [action if action in kept else OTHER for action in one] for one in [*videos, task.steps]
-    )
+    videos = [[action if action in kept else OTHER for action in video] for video in videos]
+    steps = [action if action in kept else OTHER for action in task.steps]
     return Neighbourhood(videos, steps, task.edges, centre)
 
 # %% ../../nbs/4_procedure/details/06_neighbourhoods.ipynb #cb8ec216
@@ -60,7 +60,8 @@ class LargeTask:
     """Stands in for a `task` that is too large for the network."""
 
     def __init__(self, task: TaskModel) -> None:
-        self.task, self.around = task, lru_cache(maxsize=400)(self._around)
+        self.task = task
+        self.around = lru_cache(maxsize=400)(self._around)
         self.videos_with: dict[int, list[int]] = defaultdict(list)
         for number, video in enumerate(task.videos):
             for action in {END, *video}:
@@ -71,9 +72,7 @@ class LargeTask:
         own, videos = self.videos_with[action], self.task.videos
         if len(own) < FEW_VIDEOS:
             steps = sorted({step for number in own for step in videos[number]})
-            alike = Counter(
-                number for step in steps for number in self.videos_with[step] if number not in own
-            )
+            alike = Counter(other for step in steps for other in self.videos_with[step] if other not in own)
             own = own + [number for number, _ in alike.most_common(FEW_VIDEOS - len(own))]
         return neighbourhood(self.task, action, [videos[number] for number in own])
 

@@ -66,26 +66,20 @@ _SMALL_RECIPE = {
 
 def _captioner_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    if given.get("preset") == "small-paper":
-        values |= paper_captioner(None) | {
-            "gate_every": 1,
-            "decay": "cosine",
-            "shards": 1,
-        }
-    kind = str(given.get("captioner", "small" if values else "gated")).partition(":")[0]
+    preset = given.get("preset")
+    if preset == "small-paper":
+        values |= paper_captioner(None) | {"gate_every": 1, "decay": "cosine", "shards": 1}
+    kind = str(given.get("captioner", "small" if preset == "small-paper" else "gated")).partition(":")[0]
     if kind == "small":
         values |= _SMALL_RECIPE
     if kind in ("lavila", "hub"):
-        values |= {
-            "captioner_batch": 8,
-            "captioner_epochs": 3,
-            "captioner_lr": 4e-5 if kind == "lavila" else 5e-4,
-        }
-    if given.get("preset") == "smoke":
+        rate = 4e-5 if kind == "lavila" else 5e-4
+        values |= {"captioner_batch": 8, "captioner_epochs": 3, "captioner_lr": rate}
+    if preset == "smoke":
         values |= {"captioner_steps": 20, "captioner_batch": 16, "captions": 4}
         if kind == "hub":
             values |= {"captioner_steps": 10, "captioner_batch": 2, "captioner_frames": 1, "captions": 2}
-    if given.get("preset") == "paper":
+    if preset == "paper":
         values |= paper_captioner(given.get("dataset")) | {"gate_every": 1, "feature_noise": 0}
         values["shards"] = 3 if kind in ("lavila", "hub") else 1
     if kind == "hub":
@@ -101,8 +95,7 @@ class CaptionerOptions(CaptionOptions, Forcing, DecayOptions):
     )
     captioner_width: Count = Field(64, multiple_of=8, description="The small captioner's hidden size.")
     gate_every: Whole = Field(
-        0,
-        description="A gated block before every n-th layer; 0 is one after the last.",
+        0, description="A gated block before every n-th layer; 0 is one after the last."
     )
     captioner_epochs: Rate | None = Field(None, description="Passes over the training clips.")
     captioner_steps: Whole | None = Field(None, description="Training steps; overrides the epochs.")
@@ -134,18 +127,17 @@ class Captioner(Part):
         raise NotImplementedError(f"{type(self).__name__} has no log_likelihoods method")
 
 
+def _is_list(value: object, of: type) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(one, of) for one in value)
+
+
 def checked_captions(captioner: Captioner, clips: Clips) -> Captions:
     """The captions of `clips`. Neighbouring windows share clips, and each is captioned once."""
     distinct, places = clips.distinct()
     found = captioner.caption(distinct)
     texts, nll = (found.texts, found.nll) if isinstance(found, Captions) else (found, None)
-
-    def is_list(value: object, of: type) -> bool:
-        return isinstance(value, list | tuple) and bool(value) and all(isinstance(one, of) for one in value)
-
-    if not (
-        is_list(texts, object) and len(texts) == len(distinct) and all(is_list(one, str) for one in texts)
-    ):
+    has_every_clip = _is_list(texts, object) and len(texts) == len(distinct)
+    if not (has_every_clip and all(_is_list(one, str) for one in texts)):
         remedy = f"Return a list of one or more texts for each of the {len(distinct)} clips."
         raise LapError(describe_part(captioner), f"returned {reprlib.repr(texts)}", remedy)
     return Captions([list(texts[place]) for place in places.tolist()], None if nll is None else nll[places])

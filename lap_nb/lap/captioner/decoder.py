@@ -36,9 +36,8 @@ class AttentionPooler(nn.Module):
         query = split_heads(self.query(self.query_norm(self.queries))[None], self.heads)
         keys, values = self.key_value(self.input_norm(tokens)).chunk(2, -1)
         # With shared keys, the heads are simply more queries.
-        seen = functional.scaled_dot_product_attention(
-            query.flatten(1, 2).expand(len(tokens), -1, -1), keys, values
-        )
+        query = query.flatten(1, 2).expand(len(tokens), -1, -1)
+        seen = functional.scaled_dot_product_attention(query, keys, values)
         return self.output_norm(self.output(seen.unflatten(1, (self.heads, -1)).transpose(1, 2).flatten(2)))
 
 # %% ../../../nbs/2_lap/details/captioner/01_decoder.ipynb #59c20034
@@ -47,12 +46,8 @@ def _gpt2_layer(layer: Any, hidden: Tensor, past: Tensor | None) -> tuple[Tensor
     width, heads = hidden.shape[-1], layer.attn.num_heads
     query, new = layer.attn.c_attn(layer.ln_1(hidden)).split([width, 2 * width], -1)
     keys, values = (new if past is None else torch.cat([past, new], 1)).chunk(2, -1)
-    seen = functional.scaled_dot_product_attention(
-        split_heads(query, heads),
-        split_heads(keys, heads),
-        split_heads(values, heads),
-        is_causal=past is None,
-    )
+    query, keys, values = (split_heads(part, heads) for part in (query, keys, values))
+    seen = functional.scaled_dot_product_attention(query, keys, values, is_causal=past is None)
     hidden = hidden + layer.attn.c_proj(seen.transpose(1, 2).flatten(2))
     return hidden + layer.mlp(layer.ln_2(hidden)), new
 
@@ -76,6 +71,7 @@ class GatedDecoder(nn.Module):
     """A frozen `language_model` with `gates`, keyed by the layer that each precedes."""
 
     vocabulary: Tensor | None
+    checkpointing = False  # Whether to compute activations again in the backward pass, to save memory.
 
     def __init__(
         self,
@@ -84,12 +80,11 @@ class GatedDecoder(nn.Module):
         gate_every: int,
         *,
         vocabulary: Tensor | None = None,
-        checkpointing: bool = False,
     ) -> None:
         super().__init__()
         self.language_model = language_model.requires_grad_(False).eval()
         self.depth, self.width = language_model.config.n_layer, language_model.config.n_embd
-        self.text_only, self.checkpointing = gate_every == 0, checkpointing
+        self.text_only = gate_every == 0
         places = [self.depth] if self.text_only else range(0, self.depth, gate_every)
         self.gates: Any = nn.ModuleDict({str(place): make_block() for place in places})
         self.register_buffer("vocabulary", vocabulary, persistent=False)
@@ -119,7 +114,8 @@ class GatedDecoder(nn.Module):
         """
         gpt2, earlier = self.language_model.transformer, past.nodes.shape[1] if past else 0
         ids = tokens if self.vocabulary is None else self.vocabulary[tokens]
-        hidden, made = gpt2.wte(ids) + gpt2.wpe.weight[earlier : earlier + tokens.shape[1]], []
+        hidden = gpt2.wte(ids) + gpt2.wpe.weight[earlier : earlier + tokens.shape[1]]
+        made = []
         for index in range(self.depth):
             arguments = (index, hidden, context, past.keys_values[past.nodes, index] if past else None, clips)
             if self.checkpointing and torch.is_grad_enabled():
@@ -176,9 +172,8 @@ class Prefixes:
     ) -> list[int]:
         """The node of each parent followed by its token. All parents must be equally long."""
         keys = list(zip(parents, tokens, strict=True))
-        new = list(
-            {key: clip for key, clip in zip(keys, clips, strict=True) if key not in self.nodes}.items()
-        )
+        owners = dict(zip(keys, clips, strict=True))
+        new = [(key, clip) for key, clip in owners.items() if key not in self.nodes]
         for first in range(0, len(new), 256):
             self._compute(dict(new[first : first + 256]), context)
         return [self.nodes[key] for key in keys]
@@ -188,10 +183,8 @@ class Prefixes:
         last = [self.root(clip) for clip in range(len(sequences))]
         for position in range(max(map(len, sequences), default=0)):
             clips = [clip for clip, tokens in enumerate(sequences) if position < len(tokens)]
-            nodes = self.extend(
-                [last[i] for i in clips], [sequences[i][position] for i in clips], clips, context
-            )
-            for clip, node in zip(clips, nodes, strict=True):
+            parents, tokens = [last[i] for i in clips], [sequences[i][position] for i in clips]
+            for clip, node in zip(clips, self.extend(parents, tokens, clips, context), strict=True):
                 last[clip] = node
         return [self.paths[node] for node in last]
 
@@ -208,9 +201,8 @@ class Prefixes:
         hidden, made = self.decoder.layers(tokens[:, None], context, clips, past)
         first, end = len(self.paths), len(self.paths) + len(new)
         if end > len(self.hidden):
-            self.hidden, self.keys_values = (
-                _grown(old, end * 3 // 2) for old in (self.hidden, self.keys_values)
-            )
+            self.hidden = _grown(self.hidden, end * 3 // 2)
+            self.keys_values = _grown(self.keys_values, end * 3 // 2)
         self.hidden[first:end], self.keys_values[first:end] = hidden[:, 0], torch.cat(made, 1)
         self.nodes.update(zip(new, range(first, end), strict=True))
         self.paths += [[*path, node] for node, path in enumerate(before, first)]

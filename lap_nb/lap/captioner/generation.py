@@ -11,9 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .base import CaptionSampling, draw_tokens
@@ -38,11 +36,10 @@ def write_captions(
         owners = [caption // count for caption in active]
         nodes = prefixes.extend(parents, tokens, owners, context)
         distinct: dict[tuple[int, int], int] = {}
-        rows = prefixes.tensor(
-            [distinct.setdefault(key, len(distinct)) for key in zip(nodes, owners, strict=True)]
-        )
+        places = [distinct.setdefault(key, len(distinct)) for key in zip(nodes, owners, strict=True)]
         states = prefixes.states([node for node, _ in distinct], [clip for _, clip in distinct], context)
-        logits, captions = prefixes.decoder.logits(states), prefixes.tensor(active)
+        rows, captions = prefixes.tensor(places), prefixes.tensor(active)
+        logits = prefixes.decoder.logits(states)
         drawn = draw_tokens(logits, rows, noise[position, captions], sampling)
         nll[captions] -= logits.log_softmax(-1)[rows, drawn]
         grown = list(zip(active, nodes, drawn.tolist(), strict=True))
@@ -124,12 +121,9 @@ class _Walker(NamedTuple):
 
 @torch.no_grad()
 def _walk(
-    prefixes: Prefixes,
-    context: Context,
-    tree: Branch,
-    boundary: int,
-    share: Callable[[Tensor], NDArray[np.float32]],
+    prefixes: Prefixes, context: Context, tree: Branch, boundary: int, share: Callable[[Tensor], Tensor]
 ) -> list[_Walker]:
+    """The walkers where they stopped. `share` turns a fork's logits (walkers, children) into shares."""
     clips = len(next(iter(context.values())))
     walkers = [_Walker(clip, prefixes.root(clip), boundary, tree, 1.0) for clip in range(clips)]
     stopped: list[_Walker] = []
@@ -148,10 +142,8 @@ def _walk(
             order = [row for rows in forks.values() for row in rows]
             states = prefixes.states([nodes[row] for row in order], [owners[row] for row in order], context)
             groups = zip(forks, states.split([*map(len, forks.values())]), strict=True)
-            scores = [
-                prefixes.decoder.logits(group, prefixes.tensor([*fork.children])).cpu()
-                for fork, group in groups
-            ]
+            score = prefixes.decoder.logits
+            scores = [score(group, prefixes.tensor([*fork.children])).cpu() for fork, group in groups]
         shares: dict[int, list[float]] = {}
         for rows, logits in zip(forks.values(), scores, strict=True):
             shares.update(zip(rows, share(logits).tolist(), strict=True))
@@ -159,17 +151,16 @@ def _walk(
         for row, (clip, _, _, branch, mass) in enumerate(walkers):
             for (token, child), part in zip(branch.children.items(), shares.get(row, [1.0]), strict=False):
                 if part > 0:
-                    goes_on = len(child.actions) > 1 and child.children and mass * part > NEGLIGIBLE
-                    (following if goes_on else stopped).append(
-                        _Walker(clip, nodes[row], token, child, mass * part)
-                    )
+                    walker = _Walker(clip, nodes[row], token, child, mass * part)
+                    goes_on = len(child.actions) > 1 and child.children and walker.mass > NEGLIGIBLE
+                    (following if goes_on else stopped).append(walker)
         walkers = following
     return stopped
 
 # %% ../../../nbs/2_lap/details/captioner/02_generation.ipynb #a386fc3a
 def action_probabilities(prefixes: Prefixes, context: Context, tree: Branch, boundary: int) -> Tensor:
     """p(action | clip), of shape (clips, actions), for the clips in `context`."""
-    stopped = _walk(prefixes, context, tree, boundary, lambda logits: logits.softmax(-1).numpy())
+    stopped = _walk(prefixes, context, tree, boundary, lambda logits: logits.softmax(-1))
     rows = [[0.0] * len(tree.actions) for _ in next(iter(context.values()))]
     for walker in stopped:
         for action in walker.branch.actions:
@@ -180,8 +171,8 @@ def action_probabilities(prefixes: Prefixes, context: Context, tree: Branch, bou
 def draw_actions(prefixes: Prefixes, context: Context, tree: Branch, boundary: int) -> list[int]:
     """One action for each clip, drawn from `action_probabilities` with torch's global generator."""
 
-    def pick(logits: Tensor) -> NDArray[np.float32]:
-        return torch.zeros_like(logits).scatter_(1, logits.softmax(-1).multinomial(1), 1.0).numpy()
+    def pick(logits: Tensor) -> Tensor:
+        return torch.zeros_like(logits).scatter_(1, logits.softmax(-1).multinomial(1), 1.0)
 
     stopped = _walk(prefixes, context, tree, boundary, pick)
     return [walker.branch.actions[0] for walker in sorted(stopped, key=lambda walker: walker.clip)]

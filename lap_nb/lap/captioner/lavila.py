@@ -49,7 +49,8 @@ class Narrator(nn.Module):
         from transformers import GPT2Config, GPT2LMHeadModel
 
         super().__init__()
-        self.config, width, heads = config, config.width, max(1, config.width // 64)
+        self.config = config
+        width, heads = config.width, max(1, config.width // 64)
         self.encoder = TimeSformer(config.video).requires_grad_(False)
         self.pooler = AttentionPooler(config.video.width, width, config.queries, heads)
         sizes = {"n_embd": width, "n_layer": config.layers, "n_head": heads, "n_positions": config.positions}
@@ -110,9 +111,8 @@ def narrator_config(published: Published) -> NarratorConfig:
     layer = r"text_decoder\.transformer\.h\.(\d+)\."
     layers = _depth(published, layer, width)
     gate_every = math.gcd(*published.numbers(layer + ".*cross")) or (1 if width in _DEPTHS else layers)
-    vocabulary, positions = (
-        published.shape(f"text_decoder.transformer.{n}.weight", 2)[0] for n in ("wte", "wpe")
-    )
+    vocabulary, _ = published.shape("text_decoder.transformer.wte.weight", 2)
+    positions, _ = published.shape("text_decoder.transformer.wpe.weight", 2)
     if width % max(1, width // 64) or video_width % video.heads or max(layers, video.layers) > 1000:
         raise published.refusal("its sizes are not those of any narrator")
     return NarratorConfig(video, width, layers, gate_every, queries, vocabulary, positions)
@@ -171,7 +171,6 @@ def load_narrator(
     descriptions: Sequence[str],
     *,
     frames: int = 4,
-    checkpointing: bool | None = None,
     tokenizer: str = "distilbert/distilgpt2",
     fork_weight: float = 1.0,
 ) -> GatedCaptioner:
@@ -181,11 +180,9 @@ def load_narrator(
     narrator = build_narrator(read_published(Path(path).expanduser(), LAVILA_ORIGIN))
     config, words = narrator.config, load_pretrained(AutoTokenizer, tokenizer)
     if len(words) != config.vocabulary:
-        cause = (
-            f"has a vocabulary of {config.vocabulary} tokens, and the tokenizer {tokenizer} has {len(words)}"
-        )
-        raise LapError(path, cause, LAVILA_ORIGIN)
-    narrator.decoder.checkpointing = config.layers > 12 if checkpointing is None else checkpointing
+        sizes = f"{config.vocabulary} tokens, and the tokenizer {tokenizer} has {len(words)}"
+        raise LapError(path, f"has a vocabulary of {sizes}", LAVILA_ORIGIN)
+    narrator.decoder.checkpointing = config.layers > 12
     return narrator_captioner(narrator, words, descriptions, frames, fork_weight)
 
 
@@ -195,12 +192,8 @@ class LavilaCaptioner(TrainedCaptioner):
     reads_pixels = True
 
     def arguments(self, rows: int, width: int) -> dict[str, Any]:
-        options = self.options
-        return {
-            "frames": options.captioner_frames,
-            "tokenizer": options.decoder,
-            "fork_weight": options.fork_weight,
-        }
+        own = {"frames": self.options.captioner_frames, "tokenizer": self.options.decoder}
+        return {**own, "fork_weight": self.options.fork_weight}
 
     def build(self, config: Mapping[str, Any]) -> GatedCaptioner:
         return load_narrator(config["model"], config["descriptions"], **config["options"])

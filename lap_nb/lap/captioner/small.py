@@ -8,21 +8,17 @@ __all__ = ['ROW_TOKENS', 'PlainReader', 'SmallCaptioner', 'SmallPaperCaptioner']
 # %% ../../../nbs/2_lap/details/captioner/05_small.ipynb #bfa95de4
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...core.device import CPU, Hardware, current_team
 from ...core.discriminant import Discriminant
 from ...core.pretrained import load_pretrained
-from ...core.training import Schedule
-from ...core.weights import save_weights
 from .base import Forcing
 from .decoder import GatedDecoder
 from .gated import GatedBlock
-from .model import GatedCaptioner, tokenize_descriptions
+from .model import GatedCaptioner, Training, tokenize_descriptions
 from .trained import TrainedCaptioner
 from ...video.clips import Clips
 
@@ -73,17 +69,10 @@ class SmallCaptioner(GatedCaptioner):
 
         words = load_pretrained(AutoTokenizer, tokenizer)
         used = sorted({token for row in tokenize_descriptions(words, descriptions) for token in row})
-        sizes = {
-            "vocab_size": len(used),
-            "n_embd": decoder_width,
-            "n_inner": decoder_width,
-            "n_layer": 2,
-            "n_head": 4,
-        }
+        sizes = {"vocab_size": len(used), "n_embd": decoder_width, "n_inner": decoder_width}
         form = {"activation_function": "relu", "initializer_range": decoder_width**-0.5}
-        gpt2 = GPT2LMHeadModel(
-            GPT2Config(n_positions=256, bos_token_id=None, eos_token_id=None, **sizes, **form)
-        )
+        unused = {"bos_token_id": None, "eos_token_id": None}
+        gpt2 = GPT2LMHeadModel(GPT2Config(n_layer=2, n_head=4, n_positions=256, **sizes, **form, **unused))
         super().__init__(
             PlainReader(rows, width, len(descriptions), decoder_width, noise, change_weight),
             GatedDecoder(gpt2, lambda: GatedBlock(decoder_width, 4, mlp_width=decoder_width), gate_every),
@@ -94,27 +83,18 @@ class SmallCaptioner(GatedCaptioner):
             token_ids=used,
         )
         for block in self.decoder.gates.values():
-            nn.init.constant_(block.attention_gate, 0.5)  # From zero, on real clips, it stayed shut.
+            nn.init.constant_(block.attention_gate, 0.5)  # From zero, on real clips, it stays shut.
         gpt2.requires_grad_(True)  # Weights that are frozen are not saved, and these cannot be fetched.
 
-    def fit(
-        self,
-        clips: Clips,
-        actions: Tensor,
-        schedule: Schedule,
-        forcing: Forcing,
-        hardware: Hardware = CPU,
-        folder: Path | None = None,
-        watched: tuple[Clips, Tensor] | None = None,
-    ) -> None:
-        self.reader.discriminant.fit(clips.features, 2 * actions + clips.is_goal)
+    def fine_tune(self, training: Training) -> None:
+        clips, schedule = training.clips, training.schedule
+        self.reader.discriminant.fit(clips.features, 2 * training.actions + clips.is_goal)
         warm_up = replace(schedule, learning_rate=4 * schedule.learning_rate, seed=schedule.seed + 1)
-        super().fit(clips, actions, warm_up, Forcing(forcing="teacher"), hardware)
+        teacher = Forcing(forcing="teacher")
+        super().fine_tune(replace(training, schedule=warm_up, forcing=teacher, folder=None, watched=None))
         self.decoder.language_model.requires_grad_(False)
-        super().fit(clips, actions, schedule, forcing, hardware, folder, watched)
+        super().fine_tune(training)
         self.decoder.language_model.requires_grad_(True)
-        if folder and current_team().leads:
-            save_weights(self, folder)
 
 # %% ../../../nbs/2_lap/details/captioner/05_small.ipynb #44f56c5f
 class SmallPaperCaptioner(TrainedCaptioner):

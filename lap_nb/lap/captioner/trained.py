@@ -114,7 +114,8 @@ class TrainedCaptioner(Captioner):
 
 # %% ../../../nbs/2_lap/details/captioner/04_trained.ipynb #af064248
 def _train(captioner: TrainedCaptioner, data: TrainingData) -> Path:
-    settings, (clips, actions) = data.settings, data.steps()
+    settings = data.settings
+    clips, actions = data.steps()
     name = dict(settings)["captioner"]
     kind, _, model = name.partition(":")
     arguments = captioner.arguments(*clips.features.shape[1:])
@@ -129,7 +130,6 @@ def _train(captioner: TrainedCaptioner, data: TrainingData) -> Path:
     if forcing.forcing == "teacher":
         forcing = Forcing(forcing="teacher")  # The other options mean nothing to it.
     models = [model_identity(name), model_identity(captioner.options.decoder)]
-
     watched = data.watched(TrainingData.steps, by_window=False)
 
     def fit(folder: Path) -> None:
@@ -137,24 +137,13 @@ def _train(captioner: TrainedCaptioner, data: TrainingData) -> Path:
             network = captioner.build(config)
         network.fit(clips, actions, schedule, forcing, data.hardware, folder, watched)
 
-    inputs = [
-        config,
-        models,
-        clips.keys(),
-        actions,
-        schedule,
-        forcing,
-        watched and [watched[0].keys(), watched[1]],
-    ]
+    watched_keys = watched and [watched[0].keys(), watched[1]]
+    inputs = [config, models, clips.keys(), actions, schedule, forcing, watched_keys]
     return trained_stage(data, "captioner", config, inputs, fit, [type(captioner)])
 
 
 def _each(
-    captioner: TrainedCaptioner,
-    name: str,
-    options: Any,
-    clips: Clips,
-    compute: Callable[[Clips], Sequence[Any]],
+    captioner: TrainedCaptioner, name: str, options: Any, clips: Clips, compute: Callable[[Clips], list[Any]]
 ) -> list[Any]:
     """What `compute` gives for each of `clips`, from the cache where it is there."""
     distinct, places = clips.distinct()

@@ -28,9 +28,8 @@ class ShortConv(nn.Module):
             shift = sign * (tap - padding)
             first, stop = max(0, -shift), min(self.out_length, length - shift)
             if first < stop:
-                self.taps[str(tap)] = nn.Parameter(
-                    kernel[:, :, tap].clone(memory_format=torch.contiguous_format)
-                )
+                weights = kernel[:, :, tap].clone(memory_format=torch.contiguous_format)
+                self.taps[str(tap)] = nn.Parameter(weights)
                 self.reach[str(tap)] = (first, stop, shift)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -59,9 +58,8 @@ class ShortConv(nn.Module):
 # %% ../../../nbs/2_lap/details/planner/01_convolutions.ipynb #af87369f
 def shorten_convolutions(model: nn.Module, *example: object) -> None:
     """Replace each convolution with a `ShortConv` for the length it sees in `model(*example)`."""
-    convs = {
-        name: part for name, part in model.named_modules() if isinstance(part, nn.Conv1d | nn.ConvTranspose1d)
-    }
+    kinds = nn.Conv1d, nn.ConvTranspose1d
+    convs = {name: part for name, part in model.named_modules() if isinstance(part, kinds)}
     lengths: dict[nn.Module, int] = {}
     for conv in convs.values():
         conv.register_forward_pre_hook(lambda module, inputs: lengths.update({module: inputs[0].shape[-1]}))

@@ -37,24 +37,14 @@ from ...problem.training_data import TrainingData
 
 # %% ../../../nbs/2_lap/details/planner/03_trained.ipynb #a830cd3e
 def planner_recipe(
-    settings: CommonSettings,
-    windows: int,
-    actions: int,
-    condition_width: int,
-    *,
-    visual: bool,
-    tasks: int = 0,
+    settings: CommonSettings, windows: int, actions: int, condition_width: int, *, visual: bool
 ) -> tuple[PlannerConfig, Schedule]:
     """The planner's shape and schedule."""
     options = PlannerOptions.of(settings)
     fields, recipe = fast_recipe(windows, actions, settings.horizon, visual=visual)
     if options.decay == "none":
         fields, recipe = {}, replace(recipe, cosine=False, weight_decay=0.0, clip_norm=0.0)
-    fields |= {
-        "denoiser": options.denoiser,
-        "diffusion_steps": options.diffusion_steps,
-        "seed": settings.seed,
-    }
+    fields |= options.model_dump(include={"denoiser", "diffusion_steps"})
     if options.planner_width:
         fields["width"] = options.planner_width
     schedule = run_schedule(
@@ -67,7 +57,7 @@ def planner_recipe(
         halve_at=options.planner_halve_at,
         ema_decay=options.ema_decay,
     )
-    return PlannerConfig(actions, settings.horizon, condition_width, tasks=tasks, **fields), schedule
+    return PlannerConfig(actions, settings.horizon, condition_width, seed=settings.seed, **fields), schedule
 
 # %% ../../../nbs/2_lap/details/planner/03_trained.ipynb #4a7f2cee
 def check_diffusion(settings: CommonSettings) -> None:
@@ -76,9 +66,8 @@ def check_diffusion(settings: CommonSettings) -> None:
     if (options.planner_batch or current_team().size) < current_team().size:
         raise LapError("setting 'planner_batch'", "is below the number of processes", "Raise it.")
     if options.sampler == "beam" and not issubclass(settings.classes["denoiser"], MlpDenoiser):
-        raise LapError(
-            "setting 'sampler'", f"cannot be 'beam' for the denoiser {options.denoiser}", "Use ddim or ddpm."
-        )
+        cause = f"cannot be 'beam' for the denoiser {options.denoiser}"
+        raise LapError("setting 'sampler'", cause, "Use ddim or ddpm.")
 
 
 def fit_diffusion(
@@ -99,12 +88,11 @@ def fit_diffusion(
         starts, goals = conditions(part).unbind(1)
         return starts, goals, part.plans()[:, rows or slice(None)], data.tasks(part) if with_tasks else None
 
-    (starts, goals, plans, tasks), watched = examples(data), data.watched(examples)
-    task_count = len(data.task_names) if with_tasks else 0
-    config, schedule = planner_recipe(
-        data.settings, len(plans), len(data.dataset.actions), starts.shape[1], visual=visual, tasks=task_count
-    )
-    config = replace(config, **fields)
+    starts, goals, plans, tasks = examples(data)
+    watched = data.watched(examples)
+    sizes = len(plans), len(data.dataset.actions), starts.shape[1]
+    config, schedule = planner_recipe(data.settings, *sizes, visual=visual)
+    config = replace(config, tasks=len(data.task_names) if with_tasks else 0, **fields)
     kind: Any = data.settings.classes["denoiser"]
     options = kind.Options.of(data.settings)
 
@@ -173,5 +161,6 @@ class DiffusionPlanner(Planner):
         return ends.masked_fill(~is_sure, -1) if is_fixing else None
 
     def propose(self, ends: Tensor, is_sure: Tensor) -> Proposals:
-        (starts, goals), sampling = self.embeddings[ends].unbind(1), Sampling.of(self.settings)
+        starts, goals = self.embeddings[ends].unbind(1)
+        sampling = Sampling.of(self.settings)
         return self.diffusion.propose(starts, goals, sampling, self.hardware, self.fixed(ends, is_sure))
