@@ -21,6 +21,7 @@ lint: .venv/ready
 export: .venv/ready
 	$(BIN)/ruff format nbs tests
 	$(BIN)/nbdev-export
+	rm lap_nb/_modidx.py  # An index for nbdev's documentation site, which we do not build.
 
 lab: .venv/ready
 	$(BIN)/jupyter lab --config=.jupyter/server.py --ServerApp.root_dir=. --LabApp.app_settings_dir=.jupyter nbs/tour.ipynb

@@ -106,10 +106,12 @@ export default { render({ model, el }) {
   const changed = form => boxes.filter(box => box.value !== form[box.name]);  // Others keep their cursor.
   const fill = form => changed(form).forEach(box => { box.value = form[box.name]; });
   const tab = crypto.getRandomValues(new Uint32Array(2)).join("-");
-  let sent = 0, action = 0, saved = null;
+  const wait = () => { panel("status").textContent = "Waiting for the kernel. Nothing new is stored yet."; };
+  let sent = 0, action = 0, saved = null, timer = null;
 
   function send(request) {
-    if (request !== "edit") panel("status").textContent = "Waiting for the kernel, which has to be running.";
+    if (request !== "edit") wait();
+    else timer ??= setTimeout(wait, 2000);
     model.send({ tab, number: ++sent, request, action, form: texts() });
   }
   function open() {
@@ -118,7 +120,10 @@ export default { render({ model, el }) {
     send("open");
   }
   function show(answer) {
-    if (answer.tab !== tab || answer.number !== sent) return;
+    if (answer.tab !== tab) return;
+    clearTimeout(timer);
+    timer = null;
+    if (answer.number !== sent) return;
     chooser.selectedIndex = action = answer.action;
     saved = answer.seen;
     fill(answer.form);

@@ -29,7 +29,7 @@ from ..core.device import Hardware, generator, seeded
 from ..core.training import Schedule, TrainingState
 from ..core.weights import own_state
 from ..lap.captioner.base import CaptionSampling, Forcing, draw_tokens, sampling_noise
-from ..lap.captioner.model import GatedCaptioner
+from ..lap.captioner.model import GatedCaptioner, Training
 from ..lap.matcher.matchers import rouge_scores
 from ..lap.planner.conditions import Conditions
 from ..lap.planner.convolutions import shorten_convolutions
@@ -199,7 +199,8 @@ def forcing_benchmark(
     weights = deepcopy(own_state(captioner))
 
     def epoch(chosen: Forcing) -> None:
-        GatedCaptioner.fit(captioner, clips, actions, schedule, chosen, hardware)
+        # The base class's, since a captioner's own first measures the clips, and that is not being timed.
+        GatedCaptioner.fine_tune(captioner, Training(clips, actions, schedule, chosen, hardware, None, None))
         captioner.load_state_dict(weights, strict=False)
 
     return lambda: epoch(Forcing(forcing="teacher")), lambda: epoch(Forcing())

@@ -90,8 +90,8 @@ def matching_actions(
     found = [n for n, name in enumerate(names) if all(word in name for word in typed)]
     known = tuple(Action(action["name"], action["task"], action["description"]) for action in actions)
     own = [n for n, action in enumerate(known) if action.task == task]
-    if {*own}.isdisjoint(found):
-        found = nearest_actions(text, known, own, settings) + found
+    if {*own}.isdisjoint(found) and (meant := nearest_actions(text, known, own, settings)):
+        return meant + [n for n in found if all(word in name_key(known[n].name) for word in typed)]
     return found or nearest_actions(text, known, range(len(known)), settings)
 
 

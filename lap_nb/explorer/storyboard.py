@@ -24,7 +24,7 @@ def _write(figure: Figure, x: float, y: float, text: str, width: int, **style: A
 
 def storyboard(run: Run, window: int, data: str | Path | None = None) -> Figure:
     """Prediction number `window` of `run`, between its two frames. It needs the run's video files."""
-    record, figure = run.predictions[window], Figure(figsize=(9, 3.1), dpi=100, facecolor="white")
+    record, figure = run.predictions[window], Figure(figsize=(9, 3.1), dpi=110, facecolor="white")
     for side, frames in enumerate(Footage(run, data).frames(window)):
         middle = (0.14, 0.86)[side]
         axes = figure.add_axes((middle - 0.11, 0.29, 0.22, 0.59))

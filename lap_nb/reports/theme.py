@@ -75,7 +75,7 @@ def add_caption(figure: Figure, title: str, notes: Sequence[str]) -> None:
     figure.set_size_inches(width, height + 0.15 * len(above) + 0.11 * len(below))
 
 # %% ../../nbs/lib/reports/00_theme.ipynb #ff05b034
-def png_bytes(figure: Figure, dpi: int) -> bytes:
+def png_bytes(figure: Figure, dpi: float) -> bytes:
     """The figure as a small PNG, to store in a notebook."""
     full, small = BytesIO(), BytesIO()
     figure.savefig(full, format="png", dpi=dpi)

@@ -7,22 +7,18 @@ __all__ = ['MEMORY_TOKENS', 'MEMORY_WIDTH', 'SHARPNESS', 'FeatureReader', 'check
 
 # %% ../../../nbs/2_lap/08_from_features.ipynb #b3b5b3e6
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...core.device import CPU, Hardware
 from ...core.discriminant import Discriminant
 from ...core.messages import LapError
 from ...core.pretrained import load_pretrained
-from ...core.training import Schedule
-from .base import Forcing
 from .decoder import AttentionPooler, GatedDecoder
 from .gated import FinalBlock, GatedBlock
-from .model import GatedCaptioner, check_descriptions, tokenize_descriptions
+from .model import GatedCaptioner, Training, check_descriptions, tokenize_descriptions
 from .trained import TrainedCaptioner
 from ...video.clips import Clips
 
@@ -102,21 +98,13 @@ class FeatureCaptioner(GatedCaptioner):
             fork_weight=fork_weight,
         )
 
-    def fit(
-        self,
-        clips: Clips,
-        actions: Tensor,
-        schedule: Schedule,
-        forcing: Forcing,
-        hardware: Hardware = CPU,
-        folder: Path | None = None,
-        watched: tuple[Clips, Tensor] | None = None,
-    ) -> None:
-        self.reader.measure(clips, actions)
+    def fine_tune(self, training: Training) -> None:
+        self.reader.measure(training.clips, training.actions)
         if self.decoder.text_only:
-            prefixes, (block,) = self.to(hardware.device).prefixes(), self.decoder.gates.values()
+            prefixes = self.to(training.hardware.device).prefixes()
+            (block,) = self.decoder.gates.values()
             block.measure(prefixes.hidden[: prefixes.kept])
-        super().fit(clips, actions, schedule, forcing, hardware, folder, watched)
+        super().fine_tune(training)
 
 # %% ../../../nbs/2_lap/08_from_features.ipynb #60f4baf4
 class FastCaptioner(TrainedCaptioner):

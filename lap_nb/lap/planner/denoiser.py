@@ -153,9 +153,7 @@ class PlannerOptions(SamplerOptions, DecayOptions):
         return values
 
 # %% ../../../nbs/2_lap/details/planner/00_denoiser.ipynb #34fbea82
-def fast_recipe(
-    windows: int, actions: int, horizon: int, *, visual: bool = False
-) -> tuple[dict[str, Any], Schedule]:
+def fast_recipe(windows: int, actions: int, *, visual: bool = False) -> tuple[dict[str, Any], Schedule]:
     """`PlannerConfig` fields and a schedule for a training set, with text or `visual` conditions."""
     steps = min(2500, 300 + windows // 6)
     fields = {"denoiser": "mlp", "width": 256, "depth": 2, "dropout": 0.2, "end_dropout": 0.1}

@@ -41,7 +41,7 @@ def planner_recipe(
 ) -> tuple[PlannerConfig, Schedule]:
     """The planner's shape and schedule."""
     options = PlannerOptions.of(settings)
-    fields, recipe = fast_recipe(windows, actions, settings.horizon, visual=visual)
+    fields, recipe = fast_recipe(windows, actions, visual=visual)
     if options.decay == "none":
         fields, recipe = {}, replace(recipe, cosine=False, weight_decay=0.0, clip_norm=0.0)
     fields |= options.model_dump(include={"denoiser", "diffusion_steps"})
