@@ -6,6 +6,7 @@ The runs were trained on the synthetic dataset of tiny.py, with the random GPT-2
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tiny import ACTIONS
 from torch import nn
@@ -58,6 +59,27 @@ def test_the_second_releases_new_files_open(tmp_path):
     out = shutil.copy(STORED / "0.1.0/graphs.json", tmp_path)
     shutil.copy(folder / "drafts.json", tmp_path / f".graphs.json.{Path.home().name}.drafts")
     assert Drafts(dataset, Path(out)).open(0).form["answer"] == "Half a thou"
+
+
+def test_the_third_releases_new_files_open(tmp_path):
+    folder = STORED / "0.3.0"
+    evaluated = lap_nb.open_run(folder / "evaluated")
+    assert evaluated.metrics["evaluated"]["horizon"] == 3 and len(evaluated.predictions[0]["truth"]) == 4
+    assert lap_nb.score(evaluated.folder)["sr"] == evaluated.metrics["sr"]
+    uncut = np.concatenate([np.load(folder / "start.npy")] * 3)
+    assert lap_nb.next_steps(folder / "runs/procedure", uncut, device="cpu").timeline
+
+    tables = shutil.copytree(folder / "tables", tmp_path / "tables")
+    lap_nb.compare(folder / "runs/probe", out=tables)  # It knows the earlier table for its own.
+    assert "probe" in (tables / "comparison.md").read_text(encoding="utf-8")
+
+    out = Path(shutil.copy(STORED / "0.1.0/graphs.json", tmp_path))
+    shutil.copy(folder / "drafts.json", tmp_path / f".graphs.json.{Path.home().name}.drafts")
+    drafts = Drafts(Dataset("custom", tuple(Action(name, "drink") for name in ACTIONS), ()), out)
+    for answer in ("From the second", "From the first tab"):
+        draft = drafts.open(0)
+        assert draft.form["answer"] == answer
+        drafts.edit(draft, draft.seen)
 
 
 def test_stored_descriptions_and_graphs_open(release):
