@@ -41,7 +41,7 @@ class HsrConfig:
     heads: int = 4
     layers: int = 1  # In the Q-Former, and again in the step decoder.
     dropout: float = 0.1
-    noise: float = 1.8  # In training, in deviations within an action.
+    noise: float = 1.8  # Added in training, in standard deviations within an action.
     states: str = "graph"  # Or "sentences", or "none".
     use_qa: bool = True
     alignment_weight: float = 0.1
