@@ -271,6 +271,13 @@ def review_in_two_tabs(lab, address):
     expect(mine.status).to_contain_text("This action is unreviewed. 1 of 15 approved; 0 unsaved")
     mine.shown.get_by_label("Action", exact=True).select_option(index=0)
     expect(mine.answer).to_have_value("Mine.")
+    mine.button("Next unreviewed").click()
+    expect(mine.status).to_contain_text("This action is unreviewed")
+    mine.button("Approve").press("Enter")
+    expect(mine.status).to_contain_text("2 of 15 approved")
+    lab.page.keyboard.press("Enter")
+    lab.wait_until_accepted()
+    assert sum(entry["reviewed"] for entry in GRAPHS.read(lab.checkout / "nbs/graphs.json")) == 2
 
 
 def read_chapters_without_running_them(lab):

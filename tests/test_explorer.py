@@ -202,6 +202,12 @@ def test_plans_are_marked_only_where_there_is_a_truth(run_of):
     explorer.goal.value, explorer.horizon.value = run.predictions[1]["truth"][1], 2
     shown = page(explorer, "plans")
     assert "not marked" in shown and not any(word in shown for word in ("✓", "✗", "Truth", "Before"))
+    explorer.goal.index, explorer.horizon.value = 0, "auto"
+    rows = [row for row in page(explorer, "plans").split("<tr>") if "%</td>" in row]
+    assert {(row.count("<td") == 4, "✓" in row or "✗" in row) for row in rows} == {
+        (True, True),
+        (False, False),
+    }
     explorer.question.value = "next"
     for steps in (1, 2):
         explorer.horizon.value = steps
@@ -224,6 +230,10 @@ def test_a_run_that_cannot_answer_says_so_and_keeps_the_question(run_of):
     for index, steps in ((2, "auto"), (1, 3)):  # What nobody chose follows the run.
         explorer.run.index = index
         assert explorer.horizon.value == steps and "as saved" in page(explorer, "plans")
+    explorer.run.index, explorer.horizon.value = 0, "auto"
+    for index in (2, 0):  # A choice outlasts a run whose own it happens to be.
+        explorer.run.index = index
+        assert explorer.horizon.value == "auto"
 
 
 @pytest.mark.parametrize("settings", [{"question": "length"}, {"question": "next"}, {"give_task": True}])

@@ -128,16 +128,18 @@ def test_review_never_writes_into_the_package(tmp_path):
 class Tab:
     """A browser tab, as the kernel sees it. It shows no answer while `is_waiting` for a busy kernel."""
 
-    def __init__(self, review):
-        self.review, self.is_waiting, self.action, self.form = review, False, 0, {}
+    def __init__(self, review, action=0):
+        self.review, self.is_waiting, self.action, self.draft, self.form = review, False, action, None, {}
         self.send("open")
 
     def send(self, request, **typed):
         self.form = self.form | typed
-        answer = self.review.answer(str(id(self)), 0, request, self.action, self.form)
+        answer = self.review.answer(str(id(self)), 0, request, self.action, self.draft, self.form)
+        if "error" in answer:
+            return answer["error"]
         if not self.is_waiting:
             self.action, self.form, self.disabled = answer["action"], answer["form"], answer["disabled"]
-            self.panels = answer["panels"]
+            self.panels, self.draft = answer["panels"], answer["draft"]
         return answer["panels"]["status"]
 
 
@@ -184,7 +186,7 @@ def test_clicks_that_wait_for_a_busy_kernel_all_take_effect(tabs, tmp_path):
     tab.send("approve", answer="Two  spaces.")
     tab.send("save")
     tab.send("edit", answer="A slip.")
-    tab.send("discard")
+    tab.send("discard", answer="Two spaces.")
     assert (first_entry(tmp_path)["answer"], first_entry(tmp_path)["reviewed"]) == ("Two spaces.", True)
     assert not list(tmp_path.glob("*.drafts"))
 
@@ -200,6 +202,58 @@ def test_a_save_leaves_another_tabs_draft_which_then_yields_to_it(tabs, tmp_path
     back.send("checked")
     back.send("save")
     assert first_entry(tmp_path)["answer"] == "Mine." and not list(tmp_path.glob("*.drafts"))
+
+
+def test_discard_does_not_cancel_a_save_that_was_refused(tabs, tmp_path):
+    tab, _ = tabs
+    tab.is_waiting = True
+    tab.send("save", answer="Careful words.", question="")
+    tab.send("edit", answer="Careful words. A slip")
+    assert "Not saved" in tab.send("discard", answer="Careful words.")
+    assert Tab(GraphReview(TIRE, tmp_path / "graphs.json")).form["answer"] == "Careful words."
+
+
+def test_a_tab_that_opens_anothers_draft_cannot_overwrite_it(tmp_path):
+    review = GraphReview(TIRE, tmp_path / "graphs.json")
+    Tab(review).send("edit", answer="Mine, unsaved.")
+    later = Tab(review)
+    later.send("edit", answer="Mine, unsaved. O")
+    later.send("approve", answer="Other.")
+    back = Tab(review)
+    assert back.form["answer"] == "Mine, unsaved."
+    back.form = review.answer("", 0, "open", 0, None, {})["seen"]  # As the page does on Discard.
+    assert "0 unsaved" in back.send("discard") and back.form["answer"] == "Other."
+
+
+def test_messages_that_arrive_late_go_to_the_draft_that_was_shown(tabs, tmp_path):
+    late, other = tabs
+    Tab(other.review, action=1).send("approve")
+    other.send("save", answer="Theirs.")
+    late.is_waiting = True
+    late.send("skip")
+    assert "someone else" in late.send("approve", question="Typed late?")
+    assert (first_entry(tmp_path)["answer"], first_entry(tmp_path)["reviewed"]) == ("Theirs.", False)
+    assert Tab(late.review).form["question"] == "Typed late?" != Tab(late.review, action=1).form["question"]
+
+
+def test_namesakes_have_a_draft_each(tmp_path):
+    twins = Dataset("custom", (Action("aim", "bowling"),) * 2, ())
+    review = GraphReview(twins, tmp_path / "graphs.json")
+    for action, text in ((1, "Second."), (0, "First.")):
+        tab = Tab(review, action)
+        assert tab.form["answer"] == ""
+        tab.send("edit", answer=text)
+    again = GraphReview(twins, tmp_path / "graphs.json")
+    assert [Tab(again, action).form["answer"] for action in (0, 1)] == ["First.", "Second."]
+
+
+def test_a_damaged_file_of_drafts_is_named_and_does_not_stop_a_save(tabs, tmp_path):
+    tab, _ = tabs
+    tab.review.drafts.notes.path.write_text("{")
+    said = tab.send("save", answer="Mine.")
+    assert "Saved to" in said and ".drafts" in said and first_entry(tmp_path)["answer"] == "Mine."
+    with pytest.raises(LapError, match="drafts"):
+        GraphReview(TIRE, tmp_path / "graphs.json")
 
 
 def test_a_failed_save_keeps_the_draft(tmp_path):

@@ -79,7 +79,7 @@ def test_the_third_releases_new_files_open(tmp_path):
     for answer in ("From the second", "From the first tab"):
         draft = drafts.open(0)
         assert draft.form["answer"] == answer
-        drafts.edit(draft, draft.seen)
+        drafts.notes.keep(drafts.as_stored(0), settled=draft.form)
 
 
 def test_stored_descriptions_and_graphs_open(release):

@@ -109,13 +109,15 @@ def _candidates(
             scores = evidence(recogniser, clips)[0, among]
             found[place] = [among[best] for best in scores.topk(min(2, len(among))).indices]
     tasks = [known for name, known in loaded.tasks.items() if task in (None, name)]
+    places = sorted(found)
+    settled = dict(zip(places, settle([found[place] for place in places], tasks), strict=True))
     for place, text in texts.items():
         others = [some for other, some in found.items() if other != place]
         in_reach = set().union(*(t.actions for t in tasks if all(t.actions & {*some} for some in others)))
-        if in_reach and len(found[place]) > 1 and in_reach.isdisjoint(found[place]):
-            found[place] = nearest_actions(text, loaded.actions, sorted(in_reach), settings) or found[place]
-    places = sorted(found)
-    settled = dict(zip(places, settle([found[place] for place in places], tasks), strict=True))
+        if in_reach and len(settled[place]) > 1 and in_reach.isdisjoint(settled[place]):
+            settled[place] = (
+                nearest_actions(text, loaded.actions, sorted(in_reach), settings) + settled[place]
+            )
     return {place: settled[place] for place in texts}
 
 

@@ -49,13 +49,14 @@ def from_form(form: Mapping[str, str]) -> Entry:
 # %% ../../nbs/lib/authoring/04_drafts.ipynb #a84a8b5f
 @dataclass
 class Draft:
-    """The `form` of action `index`. `note` is the copy that was last put on the disk."""
+    """The `form` of action `index`, with its `note` on the disk and any `refusal` to save it."""
 
     index: int
     form: Form
     seen: Form
     theirs: Form | None = None
     note: Entry | None = None
+    refusal: str = ""
 
     @property
     def is_edited(self) -> bool:
@@ -66,10 +67,14 @@ class Draft:
         theirs = self.theirs or self.seen
         self.form = {box: theirs[box] if form[box] == seen else form[box] for box, seen in self.seen.items()}
 
+    def accept_theirs(self) -> None:
+        """The reviewer has seen the other person's version, and may now replace it."""
+        self.seen, self.theirs = self.theirs or self.seen, None
+
     def warning(self) -> str:
-        """What the reviewer has to look at before saving, if anything."""
+        """Why the draft was not saved, if it was not."""
         if self.theirs is None:
-            return ""
+            return self.refusal
         clashes = "".join(
             f"; they wrote {text!r} where you have {self.form[box]!r}"
             for box, text in self.theirs.items()
@@ -79,37 +84,50 @@ class Draft:
         return f"Not saved: someone else has changed this entry{clashes}. {remedy}"
 
 # %% ../../nbs/lib/authoring/04_drafts.ipynb #92f01806
+def _includes(form: Form, note: Entry) -> bool:
+    return all(text in form[box] for box, text in note["form"].items() if text != note["seen"][box])
+
+
 class Notes:
     """One user's unsaved edits to the graphs of `actions` in the file `out`."""
 
     def __init__(self, out: Path, actions: Sequence[Action]) -> None:
         self.path = out.with_name(f".{out.name}.{Path.home().name}.drafts")
         self.actions = actions
+        self._read()  # Refuse a damaged file now.
 
     def _read(self) -> list[Entry]:
         return read_document(self.path, "drafts")["drafts"] if self.path.exists() else []
 
+    def _action_of(self, note: Entry) -> int | None:
+        """Found by its name, as the actions may have been numbered again. The id separates namesakes."""
+        fitting = [index for index, found in enumerate(match_entries(self.actions, [note])) if found]
+        return note["id"] if note["id"] in fitting else next(iter(fitting), None)
+
     def latest(self) -> dict[int, Entry]:
         """The latest note of each action that has one."""
-        matched = match_entries(self.actions, self._read()[::-1])
-        return {index: note for index, note in enumerate(matched) if note}
+        return {index: note for note in self._read() if (index := self._action_of(note)) is not None}
 
-    def keep(self, draft: Draft) -> None:
-        """Note what `draft` holds now, in place of its last note."""
-        action, note = self.actions[draft.index], None
+    def keep(self, draft: Draft, settled: Form | None = None) -> None:
+        """Note what `draft` holds now. `settled` is a text that has just been saved or discarded."""
+        action = self.actions[draft.index]
+        note = {"id": draft.index, "task": action.task, "action": action.name}
+        note |= {"form": draft.form, "seen": draft.seen}
         with locked(self.path.with_suffix(".lock"), self.path.name):
             notes = self._read()
             if draft.note in notes:
                 notes.remove(draft.note)
-            if draft.is_edited:
-                place = {"id": draft.index, "task": action.task, "action": action.name}
-                note = place | {"form": draft.form, "seen": draft.seen}
+            if settled:
+                notes = [
+                    n for n in notes if not (_includes(settled, n) and self._action_of(n) == draft.index)
+                ]
+            draft.note = note if draft.is_edited and note not in notes else None
+            if draft.note:
                 notes.append(note)
             if notes:
                 write_document(self.path, "drafts", {"drafts": notes})
             else:
                 self.path.unlink(missing_ok=True)
-        draft.note = note
 
 # %% ../../nbs/lib/authoring/04_drafts.ipynb #0bb0bf22
 def _rewrite(entry: Entry, content: Entry) -> None:
@@ -148,21 +166,14 @@ class Drafts:
         """Whether the stored entry has been approved."""
         return (self.stored[index] or {}).get("reviewed") is True
 
-    def open(self, index: int) -> Draft:
-        """A draft of action `index`, as it was last left unsaved or else as it is stored."""
-        if note := self.notes.latest().get(index):
-            return Draft(index, note["form"], note["seen"], note=note)
+    def as_stored(self, index: int) -> Draft:
+        """A draft of action `index` with no edits."""
         return Draft(index, to_form(self.stored[index]), to_form(self.stored[index]))
 
-    def edit(self, draft: Draft, form: Mapping[str, str]) -> None:
-        """Give the draft the texts of `form`, in a way that outlasts the kernel."""
-        draft.take(form)
-        self.notes.keep(draft)
-
-    def accept_theirs(self, draft: Draft) -> None:
-        """The reviewer has seen the other person's version, and may now replace it."""
-        draft.seen, draft.theirs = draft.theirs or draft.seen, None
-        self.notes.keep(draft)
+    def open(self, index: int) -> Draft:
+        """A draft of action `index`, as it was last left unsaved or else as it is stored."""
+        note = self.notes.latest().get(index)
+        return Draft(index, note["form"], note["seen"]) if note else self.as_stored(index)
 
     def withdraw(self, index: int) -> None:
         """Take back the approval of an entry, and leave its words as they are."""
@@ -184,7 +195,7 @@ class Drafts:
             entry = match_entries(self.actions, entries)[draft.index]
             if to_form(entry) != draft.seen:
                 draft.theirs = to_form(entry)
-                return self.edit(draft, draft.form)
+                return draft.take(draft.form)
             if entry is None:
                 entry = {"id": draft.index, "task": action.task, "action": action.name, **content}
                 entries.append(entry)
@@ -194,6 +205,6 @@ class Drafts:
             if not entry["reviewed"] and (problems := form_problems(action, draft.form)):
                 remedy = "Correct it, or approve it to overrule the check."
                 raise LapError(action.name, "; ".join(problems), remedy)
-        draft.seen, draft.theirs = to_form(content), None
-        self.edit(draft, draft.seen)
+        draft.form = draft.seen = to_form(content)
+        draft.theirs = None
         self.reload()

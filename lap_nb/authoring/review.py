@@ -14,7 +14,7 @@ from typing import Any
 import anywidget
 from traitlets import Unicode
 
-from .drafts import Draft, Drafts, form_problems, from_form
+from .drafts import Draft, Drafts, Form, form_problems, from_form
 from .graph_writer import example_frames
 from .sheet import SCRIPT, STYLE, page_html, state_picture
 from ..core.messages import LapError
@@ -69,6 +69,27 @@ def _next_unreviewed(drafts: Drafts, here: int) -> int:
     later = [*range(here + 1, len(drafts.actions)), *range(here)]
     return next((index for index in later if not drafts.is_approved(index)), here)
 
+# %% ../../nbs/lib/authoring/06_review.ipynb #77248b68
+def _carry_out(drafts: Drafts, request: str, draft: Draft, form: dict[str, str]) -> Form | None:
+    """Do what a box or a button requests. Returns any text that was thereby saved or discarded."""
+    earlier = draft.form
+    if request == "discard" and form == draft.seen:
+        draft.theirs, draft.refusal = None, ""  # Nothing is left to clash, or to refuse.
+    draft.take(form)
+    if request == "withdraw":
+        drafts.withdraw(draft.index)
+    elif request == "checked":
+        draft.accept_theirs()
+    elif request in ("save", "approve"):
+        try:
+            drafts.save(draft, approve=request == "approve")
+        except LapError as error:
+            draft.refusal = f"Not saved. {error}"
+            return None
+        draft.refusal = ""
+        return None if draft.theirs else form
+    return earlier if request == "discard" else None
+
 # %% ../../nbs/lib/authoring/06_review.ipynb #a197bf5f
 class GraphReview(anywidget.AnyWidget):
     """The review tool for `dataset`. It saves to `out`, which starts from `source` or the shipped graphs."""
@@ -80,52 +101,56 @@ class GraphReview(anywidget.AnyWidget):
         drafts = Drafts(dataset, Path(out).expanduser(), Path(source).expanduser() if source else None)
         super().__init__(page=page_html(dataset.actions))
         self.drafts = drafts
-        self._open: dict[tuple[str, int], Draft] = {}  # By tab and action.
+        self._opened: list[Draft] = []  # A message names its draft by its place here.
+        self._last: dict[tuple[str, int], Draft] = {}  # By tab and action.
         self._action_panel = lru_cache(8)(partial(action_panel, dataset))
         self.on_msg(lambda widget, message, buffers: self.send(self.answer(**message)))
 
-    def _choose(self, tab: str, action: int) -> Draft:
-        if (tab, action) not in self._open or not self._open[tab, action].is_edited:
-            self._open[tab, action] = self.drafts.open(action)
-        return self._open[tab, action]
+    def _open(self, tab: str, action: int) -> Draft:
+        self.drafts.reload()
+        last = self._last.get((tab, action))
+        return last if last and last.is_edited else self.drafts.open(action)
 
-    def _carry_out(self, request: str, draft: Draft, form: dict[str, str]) -> None:
-        self.drafts.edit(draft, draft.seen if request == "discard" else form)
-        if request in ("save", "approve"):
-            self.drafts.save(draft, approve=request == "approve")
-        elif request == "withdraw":
-            self.drafts.withdraw(draft.index)
-        elif request == "checked":
-            self.drafts.accept_theirs(draft)
-
-    def answer(
-        self, tab: str, number: int, request: str, action: int, form: dict[str, str]
-    ) -> dict[str, Any]:
-        """Do what message `number` of a `tab` requests, while that tab shows the `form` of `action`."""
-        draft, news = self._open.get((tab, action)) or self._choose(tab, action), ""
-        is_saving = request in ("save", "approve")
-        try:
-            if request != "open":
-                self._carry_out(request, draft, form)
-            if is_saving and not draft.warning():
-                news = f"Saved to {self.drafts.out.name}."
-            if request in ("open", "skip") or (request == "approve" and news):
-                self.drafts.reload()
-                draft = self._choose(
-                    tab, action if request == "open" else _next_unreviewed(self.drafts, action)
-                )
-        except LapError as error:
-            news = f"Not saved. {error}" if is_saving and not news else f"{news} {error}"
+    def _page(self, draft: Draft, news: str) -> dict[str, Any]:
+        if not any(draft is known for known in self._opened):
+            self._opened.append(draft)
         content = from_form(draft.form)
         before, after = tuple(content["before"]), tuple(content["after"])
-        panels = {
-            "action": self._action_panel(draft.index),
-            "before": state_picture(before, after),
-            "after": state_picture(after, before),
-            "status": _status(self.drafts, draft, news or draft.warning()),
+        return {
+            "draft": next(place for place, known in enumerate(self._opened) if known is draft),
+            "action": draft.index,
+            "form": draft.form,
+            "seen": draft.seen,
+            "disabled": _disabled_buttons(self.drafts, draft),
+            "panels": {
+                "action": self._action_panel(draft.index),
+                "before": state_picture(before, after),
+                "after": state_picture(after, before),
+                "status": _status(self.drafts, draft, news or draft.warning()),
+            },
         }
-        shown = {"action": draft.index, "form": draft.form, "seen": draft.seen, "panels": panels}
-        return {"tab": tab, "number": number, **shown, "disabled": _disabled_buttons(self.drafts, draft)}
+
+    def answer(
+        self, tab: str, number: int, request: str, action: int, draft: int | None, form: dict[str, str]
+    ) -> dict[str, Any]:
+        """Do what message `number` of a `tab` requests, while that tab shows the `form` of a `draft`."""
+        news, address = "", {"tab": tab, "number": number}
+        try:
+            if request == "open" or draft is None:
+                return address | self._page(self._open(tab, action), news)
+            current = self._last[tab, action] = self._opened[draft]
+            settled = _carry_out(self.drafts, request, current, form)
+            if settled and request != "discard":
+                news = f"Saved to {self.drafts.out.name}."
+            self.drafts.notes.keep(current, settled)
+            if request == "skip" or (request == "approve" and settled):
+                current = self._open(tab, _next_unreviewed(self.drafts, action))
+            elif request == "discard" and not current.is_edited:
+                self.drafts.reload()
+                current = self.drafts.as_stored(action)
+            return address | self._page(current, news)
+        except LapError as error:
+            return address | {"error": f"{news} {error}"}
 
 # %% ../../nbs/lib/authoring/06_review.ipynb #b9a1af6e
 def review_graphs(

@@ -92,7 +92,7 @@ def page_html(actions: Sequence[Action]) -> str:
         <label class="row">Answer <input name="answer"></label>
         <div class="row">{buttons}</div>
       </fieldset>
-      <div data-panel="status" role="status"></div>
+      <div data-panel="status" role="status" tabindex="-1"></div>
     </div>""")
 
 # %% ../../nbs/lib/authoring/05_sheet.ipynb #dcb02846
@@ -106,13 +106,16 @@ export default { render({ model, el }) {
   const changed = form => boxes.filter(box => box.value !== form[box.name]);  // Others keep their cursor.
   const fill = form => changed(form).forEach(box => { box.value = form[box.name]; });
   const tab = crypto.getRandomValues(new Uint32Array(2)).join("-");
-  const wait = () => { panel("status").textContent = "Waiting for the kernel. Nothing new is stored yet."; };
-  let sent = 0, action = 0, saved = null, timer = null;
+  const wait = () => {
+    panel("status").textContent = "Waiting for the kernel, so nothing new is stored yet. " +
+      "If it was restarted, copy what you have typed since, and run the cell again.";
+  };
+  let sent = 0, action = 0, draft = null, saved = null, timer = null;
 
   function send(request) {
     if (request !== "edit") wait();
     else timer ??= setTimeout(wait, 2000);
-    model.send({ tab, number: ++sent, request, action, form: texts() });
+    model.send({ tab, number: ++sent, request, action, draft, form: texts() });
   }
   function open() {
     editor.disabled = true;  // The boxes still hold the last action's text.
@@ -124,7 +127,10 @@ export default { render({ model, el }) {
     clearTimeout(timer);
     timer = null;
     if (answer.number !== sent) return;
+    if (answer.error) { panel("status").textContent = answer.error; return; }
+    if (answer.action !== action && editor.contains(document.activeElement)) panel("status").focus();
     chooser.selectedIndex = action = answer.action;
+    draft = answer.draft;
     saved = answer.seen;
     fill(answer.form);
     editor.disabled = false;

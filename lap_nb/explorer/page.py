@@ -90,7 +90,12 @@ def matching_actions(
     found = [n for n, name in enumerate(names) if all(word in name for word in typed)]
     known = tuple(Action(action["name"], action["task"], action["description"]) for action in actions)
     own = [n for n, action in enumerate(known) if action.task == task]
-    if {*own}.isdisjoint(found) and (meant := nearest_actions(text, known, own, settings)):
+    names_a_task = any(all(word in name_key(action.task) for word in typed) for action in known)
+    if (
+        {*own}.isdisjoint(found)
+        and not names_a_task
+        and (meant := nearest_actions(text, known, own, settings))
+    ):
         return meant + [n for n in found if all(word in name_key(known[n].name) for word in typed)]
     return found or nearest_actions(text, known, range(len(known)), settings)
 
@@ -268,11 +273,13 @@ def _draw_graph(page: Page, what_if: WhatIf, task: str, plan: tuple[int, ...]) -
 
 def _plans_table(what_if: WhatIf, question: Question, outcome: Outcome) -> str:
     record, truth = what_if.run.predictions[question.window], what_if.truth(question)
-    is_comparable = not outcome.is_saved and truth == record["truth"] and question.asks == what_if.asks
-    saved = record["plan"] if is_comparable else None
-    table = panels.plans_panel(outcome.plans, truth or [], action_labels(what_if.run.actions), saved)
-    if truth is None:
-        why = f"The video took {len(record['truth'])} steps, so these plans are not marked right or wrong."
+    is_runs_own = (question.asks, question.horizon) == (what_if.asks, what_if.horizon)
+    saved = record["plan"] if is_runs_own and not outcome.is_saved else None
+    any_length = is_runs_own or question.asks == "next"
+    labels = action_labels(what_if.run.actions)
+    table = panels.plans_panel(outcome.plans, truth or [], labels, saved, any_length=any_length)
+    if not any_length and any(len(plan) != len(record["truth"]) for plan in outcome.plans):
+        why = f"The video took {len(record['truth'])} steps, so plans of another length are not marked."
         table += tag("p", why, "quiet")
     if len(outcome.lengths) > 1:
         shares = (f"{count} steps {share:.0%}" for count, share in sorted(outcome.lengths.items()))

@@ -147,11 +147,13 @@ def plans_panel(
     truth: Sequence[int],
     labels: Sequence[str],
     saved: Sequence[int] | None = None,
+    *,
+    any_length: bool = True,
 ) -> str:
-    """Ranked `plans` with their probabilities, under any true plan and any `saved` one."""
+    """Ranked `plans` under any true plan and any `saved` one. Plans of `any_length` may be marked."""
 
     def steps(plan: Sequence[int]) -> list[str]:
-        pairs = zip_longest(plan, truth[: len(plan)])
+        pairs = zip_longest(plan, truth[: len(plan)] if any_length or len(plan) == len(truth) else [])
         return [_judged("td", action, right, labels) for action, right in pairs] or [tag("td", "(finished)")]
 
     rows = [[tag("th", "Truth"), *(tag("td", labels[action]) for action in truth)]] if truth else []

@@ -79,14 +79,15 @@ class Explorer(Page):
         super().__init__(runs)
         self._open = lambda run: WhatIf(Footage(run, data), device, **classes)
         self.what_if: WhatIf | None = None
-        self._runs_own: tuple[str | None, int | str | None] = (None, None)  # Its question and its steps.
+        self._chosen: dict[str, Any] = {}  # The question and the steps, where the user has set them.
         callbacks = _Callbacks(self)
         callbacks.on_change(self._open_run, self.run)
         callbacks.on_change(self._filter, self.failures)
         callbacks.on_change(self._choose_window, self.window)
-        callbacks.on_change(self._open_window, self.question)
+        callbacks.on_change(self._choose_question, self.question)
+        callbacks.on_change(self._choose_steps, self.horizon)
         callbacks.on_change(self._list_ends, self.start_search, self.goal_search)
-        callbacks.on_change(self._plan, self.threshold, self.start, self.goal, self.horizon, self.sampler)
+        callbacks.on_change(self._plan, self.threshold, self.start, self.goal, self.sampler)
         callbacks.on_change(partial(self._plan, to_end=False), self.step)
         self.previous.on_click(lambda button: self._windows.move(-1))
         self.next.on_click(lambda button: self._windows.move(1))
@@ -103,19 +104,25 @@ class Explorer(Page):
         self.write("heading", run_panel(self.run.value) + left_out)
         self._windows.fill(self.run.value.predictions, keep=True)
         self.what_if = self._open(self.run.value)
-        chosen = (self.question.value, self.horizon.value)
-        self._reset(
-            *(None if value == own else value for value, own in zip(chosen, self._runs_own, strict=True))
-        )
+        self._reset(**self._chosen)
 
-    def _reset(self, asks: str | None = None, horizon: int | str | None = None) -> None:
-        """Set the controls to the run's own values, except for any question that is given."""
+    def _reset(self, **chosen: Any) -> None:
+        """Set the controls to the run's own values, except for a `chosen` question and horizon."""
+        self._chosen = chosen
         if self.what_if:
-            self._runs_own = (self.what_if.asks, self.what_if.horizon)
             _fit_to_run(self, self.what_if)
-            _offer(self.question, _QUESTIONS, asks or self.what_if.asks)
+            _offer(self.question, _QUESTIONS, chosen.get("question", self.what_if.asks))
+            horizon = chosen.get("horizon")
             _offer(self.horizon, [(str(horizon), horizon)] if horizon else [], horizon)
             self._open_window()
+
+    def _choose_question(self) -> None:
+        self._chosen["question"] = self.question.value
+        self._open_window()
+
+    def _choose_steps(self) -> None:
+        self._chosen["horizon"] = self.horizon.value
+        self._plan()
 
     def _filter(self) -> None:
         self._windows.fill(self.run.value.predictions, keep=not self.failures.value)
