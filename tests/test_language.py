@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 import pytest
@@ -130,11 +131,12 @@ class Tab:
 
     def __init__(self, review, action=0):
         self.review, self.is_waiting, self.action, self.draft, self.form = review, False, action, None, {}
+        self.name = uuid4().hex
         self.send("open")
 
     def send(self, request, **typed):
         self.form = self.form | typed
-        answer = self.review.answer(str(id(self)), 0, request, self.action, self.draft, self.form)
+        answer = self.review.answer(self.name, 0, request, self.action, self.draft, self.form)
         if "error" in answer:
             return answer["error"]
         if not self.is_waiting:

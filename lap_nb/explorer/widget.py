@@ -19,12 +19,6 @@ from ..runs.run_folder import RunSource, find_runs
 
 # %% ../../nbs/lib/explorer/04_widget.ipynb #a93a3472
 _SAMPLERS = {"beam": "Beam, row by row", "ddim": "DDIM", "ddpm": "DDPM"}
-_QUESTIONS = [("From start to goal", "ends"), ("What comes next", "next")]
-
-
-def _offer(control: Any, options: list[tuple[str, Any]], value: Any) -> None:
-    control.options = options
-    control.value = value
 
 
 def _fit_to_run(page: Page, what_if: WhatIf) -> None:
@@ -33,20 +27,15 @@ def _fit_to_run(page: Page, what_if: WhatIf) -> None:
     page.threshold.value = what_if.settings.threshold
     page.threshold.disabled = "threshold" in limits
     samplers = [] if "denoising" in limits else what_if.samplers
-    _offer(page.sampler, [(_SAMPLERS[name], name) for name in samplers], next(iter(samplers), None))
+    page.sampler.options = [(_SAMPLERS[name], name) for name in samplers]
+    page.sampler.value = next(iter(samplers), None)
     page.step.layout.display = page.sampler.layout.display = None if samplers else "none"
     page.write("limits", tag("p", " ".join(dict.fromkeys(limits.values())), "quiet") if limits else "")
 
 
-def _fit_to_question(page: Page, what_if: WhatIf) -> None:
-    is_next = page.question.value == "next"
-    own = what_if.settings.horizon if is_next else what_if.horizon
-    usual = [*range(1, 11)] if is_next else ["auto", *range(2, 11)]
-    horizons = [*dict.fromkeys([*usual, own])]
-    wanted = page.horizon.value if page.horizon.value in horizons else own
-    _offer(page.horizon, [(str(horizon), horizon) for horizon in horizons], wanted)
+def _offer_overrides(page: Page, what_if: WhatIf) -> None:
     for control in (page.start, page.goal, page.start_search, page.goal_search):
-        control.disabled = "override" in what_if.limits or is_next
+        control.disabled = "override" in what_if.limits or page.question.value == "next"
         control.layout.display = "none" if control.disabled else None
 
 # %% ../../nbs/lib/explorer/04_widget.ipynb #8510921a
@@ -68,6 +57,23 @@ class _Callbacks:
         for control in controls:
             control.observe(partial(self.run, action), "value")
 
+
+def _connect(explorer: "Explorer") -> None:
+    """Give each control its job, and open the first run."""
+    callbacks = _Callbacks(explorer)
+    callbacks.on_change(explorer._open_run, explorer.run)
+    callbacks.on_change(explorer._filter, explorer.failures)
+    callbacks.on_change(explorer._choose_window, explorer.window)
+    callbacks.on_change(explorer._choose_question, explorer.question)
+    callbacks.on_change(explorer._choose_steps, explorer.horizon)
+    callbacks.on_change(explorer._list_ends, explorer.start_search, explorer.goal_search)
+    callbacks.on_change(explorer._plan, explorer.threshold, explorer.start, explorer.goal, explorer.sampler)
+    callbacks.on_change(partial(explorer._plan, to_end=False), explorer.step)
+    explorer.previous.on_click(lambda button: explorer._windows.move(-1))
+    explorer.next.on_click(lambda button: explorer._windows.move(1))
+    explorer.reset.on_click(partial(callbacks.run, explorer._reset))
+    callbacks.run(explorer._open_run)
+
 # %% ../../nbs/lib/explorer/04_widget.ipynb #018803af
 class Explorer(Page):
     """The widget that `explore` returns. Its controls are attributes, and can be set from code."""
@@ -79,20 +85,7 @@ class Explorer(Page):
         super().__init__(runs)
         self._open = lambda run: WhatIf(Footage(run, data), device, **classes)
         self.what_if: WhatIf | None = None
-        self._chosen: dict[str, Any] = {}  # The question and the steps, where the user has set them.
-        callbacks = _Callbacks(self)
-        callbacks.on_change(self._open_run, self.run)
-        callbacks.on_change(self._filter, self.failures)
-        callbacks.on_change(self._choose_window, self.window)
-        callbacks.on_change(self._choose_question, self.question)
-        callbacks.on_change(self._choose_steps, self.horizon)
-        callbacks.on_change(self._list_ends, self.start_search, self.goal_search)
-        callbacks.on_change(self._plan, self.threshold, self.start, self.goal, self.sampler)
-        callbacks.on_change(partial(self._plan, to_end=False), self.step)
-        self.previous.on_click(lambda button: self._windows.move(-1))
-        self.next.on_click(lambda button: self._windows.move(1))
-        self.reset.on_click(partial(callbacks.run, self._reset))
-        callbacks.run(self._open_run)
+        _connect(self)
         self._windows.remember()
 
     def _open_run(self) -> None:
@@ -104,24 +97,21 @@ class Explorer(Page):
         self.write("heading", run_panel(self.run.value) + left_out)
         self._windows.fill(self.run.value.predictions, keep=True)
         self.what_if = self._open(self.run.value)
-        self._reset(**self._chosen)
+        _fit_to_run(self, self.what_if)
+        self._open_window()
 
-    def _reset(self, **chosen: Any) -> None:
-        """Set the controls to the run's own values, except for a `chosen` question and horizon."""
-        self._chosen = chosen
+    def _reset(self) -> None:
+        self._questions.chosen.clear()
         if self.what_if:
             _fit_to_run(self, self.what_if)
-            _offer(self.question, _QUESTIONS, chosen.get("question", self.what_if.asks))
-            horizon = chosen.get("horizon")
-            _offer(self.horizon, [(str(horizon), horizon)] if horizon else [], horizon)
             self._open_window()
 
     def _choose_question(self) -> None:
-        self._chosen["question"] = self.question.value
+        self._questions.chosen["question"] = self.question.value
         self._open_window()
 
     def _choose_steps(self) -> None:
-        self._chosen["horizon"] = self.horizon.value
+        self._questions.chosen["horizon"] = self.horizon.value
         self._plan()
 
     def _filter(self) -> None:
@@ -137,7 +127,8 @@ class Explorer(Page):
             for name in ("error", *WINDOW_PANELS):
                 self.write(name, tag("p", "This run has no failures.") if name == "plans" else "")
         elif self.what_if:
-            _fit_to_question(self, self.what_if)
+            self._questions.fill(self.what_if)
+            _offer_overrides(self, self.what_if)
             for end in self._ends:
                 end.clear()
             self._list_ends()
