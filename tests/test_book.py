@@ -7,7 +7,7 @@ import json
 import re
 
 import pytest
-from executing import CHAPTERS, NBS, execute, load
+from notebook_runner import CHAPTERS, NBS, execute, load
 from PIL import Image
 
 TRY = re.compile(r"^(\w+) = .+?  # Try (.+?)(?: or .+)?\.$", re.MULTILINE)

@@ -147,6 +147,10 @@ def test_every_imported_package_is_declared():
         line for key in ("requirements", "vlm_requirements") for line in metadata["DEFAULT"][key].split()
     ]
     used = {name.split(".")[0] for module, source in MODULES.items() for name in imports(module, source)}
+    for path in ROOT.glob("nbs/**/[!.]*.ipynb"):  # A plain installation has to run the book too.
+        cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+        for source in ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"):
+            used |= {name.split(".")[0] for name in imports("notebook", source)}
     foreign = used - set(sys.stdlib_module_names) - {"lap_nb"}
     declared = set(map(plain, lines))
     # A dependency's own requirements, such as papermill's nbformat, are sure to be installed with it.

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from executing import CHAPTERS, TUTORIALS
+from notebook_runner import CHAPTERS, TUTORIALS
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from executing import NBS, TUTORIALS, execute, load
+from notebook_runner import NBS, TUTORIALS, execute, load
 from PIL import Image
 
 import lap_nb

@@ -62,7 +62,7 @@ def settings(**given: Any) -> None:
 def notebooks(folder: Path) -> None:
     from lap_nb.jupyter.notebooks import copy_notebooks
 
-    print(f"Copied the notebooks. Start with: jupyter lab {copy_notebooks(folder) / 'tour.ipynb'}")
+    print(f"Copied the notebooks. Start with: jupyter lab {copy_notebooks(folder) / 'contents.ipynb'}")
 
 # %% ../../nbs/lib/cli/00_commands.ipynb #ade45285
 def _values(text: str) -> list[str]:
