@@ -47,7 +47,7 @@ def from_form(form: Mapping[str, str]) -> Entry:
     return {**states, "question": tidy["question"], "answer": tidy["answer"]}
 
 # %% ../../nbs/lib/authoring/04_drafts.ipynb #a84a8b5f
-@dataclass
+@dataclass(eq=False)  # Two tabs' drafts may hold the same text, and are still two.
 class Draft:
     """The `form` of action `index`, with its `note` on the disk and any `refusal` to save it."""
 

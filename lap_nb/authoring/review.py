@@ -112,12 +112,12 @@ class GraphReview(anywidget.AnyWidget):
         return last if last and last.is_edited else self.drafts.open(action)
 
     def _page(self, draft: Draft, news: str) -> dict[str, Any]:
-        if not any(draft is known for known in self._opened):
+        if draft not in self._opened:
             self._opened.append(draft)
         content = from_form(draft.form)
         before, after = tuple(content["before"]), tuple(content["after"])
         return {
-            "draft": next(place for place, known in enumerate(self._opened) if known is draft),
+            "draft": self._opened.index(draft),
             "action": draft.index,
             "form": draft.form,
             "seen": draft.seen,

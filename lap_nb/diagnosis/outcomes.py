@@ -98,9 +98,8 @@ def confusions(groups: Groups, most: int = 20) -> pd.DataFrame:
         totals = Counter(pair for window in places for pair in {place[:2] for place in window})
         for (place, truth, planned), count in wrong.most_common(most):
             names = folds[0].names([truth, planned])
-            if names[0] == names[1] and 0 <= planned < len(
-                folds[0].actions
-            ):  # The same words, in another task.
+            # Actions of two tasks may have the same words.
+            if names[0] == names[1] and 0 <= planned < len(folds[0].actions):
                 names = ["{name} ({task})".format(**folds[0].actions[action]) for action in (truth, planned)]
             row = {"run": name, "place": place, "truth": names[0], "planned": names[1]}
             rows.append(row | {"windows": count, "of": totals[place, truth]})
