@@ -113,7 +113,7 @@ def _check_answerable(what_if: "WhatIf", asks: str, horizon: int | str) -> None:
     if lack := inability(what_if.controls.answers, needed, what_if.settings.horizon):
         raise LapError(what_if.run.method_name, lack, f"{who_answers(*needed)} Or press Reset.")
 
-
+# %% ../../nbs/lib/explorer/01_what_if.ipynb #b81c6b71
 def _ask_next(what_if: "WhatIf", question: Question) -> Outcome:
     window, history = what_if.footage.window(question.window), what_if.settings.history
     if window.first_step < 1:
